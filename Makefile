@@ -9,6 +9,9 @@ demo: .venv/.demo
 	$(BIN)/python examples/train_mnist.py $(ARGS)
 
 # The tests start many processes. Where Python is set not to write bytecode, each would compile the package anew.
+# The tests also fill the cores, so idle threads of BLAS and OpenMP must sleep at once.
+test: export OPENBLAS_THREAD_TIMEOUT = 4
+test: export OMP_WAIT_POLICY = passive
 test: .venv/.dev
 	$(BIN)/python -m compileall -q tracejit benchmarks examples tests/emulator
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)

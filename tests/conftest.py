@@ -1,10 +1,29 @@
+import gc
 import os
+from contextlib import nullcontext
 
 import pytest
 
+from tests.emulator.assembler import assembling_new_instructions
 from tests.support import careful_emulator, verifying
 from tracejit.jit import ledger
 from tracejit.runtime import compilers
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="assemble every emulated kernel, and compile in parallel")
+
+
+def pytest_configure():
+    gc.set_threshold(100_000)  # most tests then need only the collection between them
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """A collection passes over only what the current test has made, and not the millions of objects before it."""
+    gc.collect()
+    gc.freeze()
+    return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,6 +45,13 @@ def stopped_clock():
     ledger.clock = lambda: 0.0
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_compiling_processes(pytestconfig):
+    """The tests fill the cores already, so starting a process to help would only add to the work."""
+    if not pytestconfig.getoption("thorough"):
+        compilers._MOST_PROCESSES = 0
+
+
 @pytest.fixture(scope="session")
 def emulator():
     return careful_emulator()
@@ -35,7 +61,8 @@ def emulator():
 def cuda(request, emulator):
     if "monkeypatch" in request.fixturenames:  # other processes would compile without the test's patches
         request.getfixturevalue("monkeypatch").setattr(compilers, "_MOST_PROCESSES", 0)
-    yield "cuda"
+    with assembling_new_instructions() if emulator and not request.config.getoption("thorough") else nullcontext():
+        yield "cuda"
     if emulator is not None:
         faults, emulator.faults[:] = list(emulator.faults), []
         assert not faults

@@ -20,7 +20,7 @@ import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support import ROOT, has_real_gpu
+from tests.support import ROOT, empty_cache, has_real_gpu
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("examples/**/*.md"))]
 LINKED = "examples", "benchmarks", "tests", "tools"
@@ -108,7 +108,7 @@ def _environment(folder):
         "PATH": os.pathsep.join([str(commands), str(Path(sys.executable).parent), os.environ["PATH"]]),
         "PYTHONPATH": str(ROOT),
         "PYTHONUTF8": "1",
-        "TRACEJIT_CACHE_DIR": str(folder / "cache"),
+        "TRACEJIT_CACHE_DIR": str(empty_cache(folder / "cache")),
     }
 
 

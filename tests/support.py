@@ -16,6 +16,7 @@ import numpy as np
 import tracejit
 from tests.emulator import install
 from tracejit import pipeline, tree
+from tracejit.codegen.cpu.shell import Shell
 from tracejit.frontend.core.hot_loops import HotLoops
 from tracejit.ir.assumptions import assuming
 from tracejit.ir.dtypes import is_float, is_half
@@ -24,7 +25,10 @@ from tracejit.ir.stages import all_symbols
 from tracejit.ir.verify import verify_pass
 from tracejit.passes.graph import element_loops
 from tracejit.passes.routines import parallel, phases
+from tracejit.runtime import disk_cache
+from tracejit.runtime.cache_keys import key_of
 from tracejit.runtime.cuda import memory
+from tracejit.runtime.shells import fetch_shell
 
 ROOT = Path(__file__).parents[1]
 
@@ -121,6 +125,12 @@ def check(function, *args, compiled=None, reference=None, device=None, **toleran
     assert_same(actual, expected, **tolerances)
     assert_same(args, theirs, **tolerances)
     return actual
+
+
+def empty_cache(folder):
+    """Make a disk cache that has no kernels, but has their shell, which spares a new process the import of numba."""
+    disk_cache.write(folder, key_of(Shell()), fetch_shell(Shell()), "shell")
+    return folder
 
 
 def run_python(code, *arguments, **environment):

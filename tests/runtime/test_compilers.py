@@ -43,6 +43,7 @@ def compiled(trouble="", patience=0.0):
 @pytest.fixture(autouse=True)
 def two_threads(monkeypatch):
     monkeypatch.setenv("TRACEJIT_NUM_THREADS", "2")
+    monkeypatch.setattr("tracejit.runtime.compilers._MOST_PROCESSES", 1)
 
 
 def test_another_process_starts_from_the_back():

@@ -48,6 +48,7 @@ def gelu(x):
     return 0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3)))
 
 
+PRODUCTS = "conv", "matmul"
 WIDE = [r"LDG\.E\.128", r"STG\.E\.128"]
 TENSOR = [r"HG?MMA\.\w+\.F32\.TF32", r"LDGSTS\.E\.BYPASS\.128"]
 IMAGES, FILTERS, CHANNELS = (32, 128, 52, 52), array(256, 128, 3, 3), [array(256) for _ in range(4)]
@@ -93,17 +94,24 @@ def kernels_for(monkeypatch, target, function, args, precision="default", changi
 
 
 def assembled_kernels(monkeypatch, tmp_path, card, function, args, precision="default", changing=()):
-    """The kind and the disassembly of each, once it is seen to keep to registers and narrow arithmetic."""
+    """The kind and the disassembly of each, once it is seen to keep to registers and narrow arithmetic.
+
+    The disassembler takes half a second to start, so the kernels that only serve a product are not read.
+    """
     from tracejit.codegen.cuda.compiler import assemble
 
-    for kernel in kernels_for(monkeypatch, TARGETS[card], function, args, precision, changing):
+    kernels = kernels_for(monkeypatch, TARGETS[card], function, args, precision, changing)
+    has_product = any(kernel.kind in PRODUCTS for kernel in kernels)
+    for kernel in kernels:
         assembled = assemble(kernel.ptx, TARGETS[card].capability)
         assert f".target {card.removesuffix('a')}" in kernel.ptx and "@cuda.jit" in kernel.source
         assert assembled.registers and (assembled.spilled_bytes, assembled.stack_bytes) == (0, 0), kernel.description
         assert "serialized" not in assembled.log
         assert ".f64" not in kernel.ptx or args[0].dtype == float
         assert not re.search(r"\b(div|rem|mul\.hi)\.[su]64", kernel.ptx)
-        yield kernel.kind, disassembled(assembled.cubin, tmp_path)
+        assert kernel.kind in PRODUCTS or "mma" not in kernel.ptx
+        if kernel.kind in PRODUCTS or not has_product:
+            yield kernel.kind, disassembled(assembled.cubin, tmp_path)
 
 
 @pytest.mark.parametrize(("card", "name"), [*[("sm_90", name) for name in PROGRAMS], ("sm_90a", "conv")])
@@ -111,7 +119,7 @@ def test_assembled(monkeypatch, tmp_path, card, name):
     function, args, wanted = PROGRAMS[name]
     precision = PRECISIONS.get(name, "fast")
     kernels = list(assembled_kernels(monkeypatch, tmp_path, card, function, args, precision))
-    assert all(("MMA." in text) == (kind in ("conv", "matmul") and precision != "highest") for kind, text in kernels)
+    assert all(("MMA." in text) == (kind in PRODUCTS and precision != "highest") for kind, text in kernels)
     assert any(all(re.search(pattern, listing) for pattern in wanted) for _, listing in kernels)
 
 
@@ -147,7 +155,7 @@ def test_assembled_in_half_floats(monkeypatch, tmp_path, card, dtype, name):
     instruction = ("HGMMA", ".BF16") if card == "sm_90a" else ("HMMA", ".BF16")
     for kind, listing in kernels:
         found = set(re.findall(r"(HG?MMA)\.\w+\.F32(\S*)", listing))
-        assert found == ({instruction} if kind in ("conv", "matmul") else set())
+        assert found == ({instruction} if kind in PRODUCTS else set())
     assert any(all(re.search(pattern, listing) for pattern in wanted) for _, listing in kernels)
 
 

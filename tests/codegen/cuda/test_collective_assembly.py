@@ -21,11 +21,11 @@ PROGRAMS = {
 @pytest.mark.parametrize(
     ("name", "card"), [*zip(PROGRAMS, ["sm_90", "sm_120", "sm_120"]), ("the last radix pass", "sm_75")]
 )
-def test_the_last_kernel_fits_without_spills(cuda, card, name):
+def test_the_last_kernel_fits_without_spills(emulator, card, name):
     from tracejit.codegen.cuda.compiler import assemble
     from tracejit.codegen.cuda.kernel import CudaKernel, ptx_of
 
-    launch, target = launches_of(*PROGRAMS[name], cuda)[-1], TARGETS[card]
+    launch, target = launches_of(*PROGRAMS[name], "cuda")[-1], TARGETS[card]
     assert launch.kernel.collectives
     code = CudaKernel(launch, target).compile()
     assembled = assemble(ptx_of(code), target.capability)
