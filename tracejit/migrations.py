@@ -30,8 +30,10 @@ _LEFT = {
     "runtime.cuda.launch": {"time_kernel": "runtime.cuda.tuning:trials"},
     "frontend.numpy_api.special": dict.fromkeys(["InSciPy", "_tangent"], "frontend.numpy_api.special_derivatives"),
     "frontend.numpy_api.step_derivatives": {
-        "_adjugate_tangent": "frontend.numpy_api.determinants",
-        "adjugate_of": "frontend.numpy_api.determinants:_Adjugate",
+        "_adjugate_tangent": "frontend.numpy_api.linalg.determinants",
+        "_solve_tangent": "frontend.numpy_api.linalg.systems:_tangent",
+        "_solve_transposed": "frontend.numpy_api.linalg.systems:_cotangent",
+        "adjugate_of": "frontend.numpy_api.linalg.determinants:_Adjugate",
     },
 }
 
@@ -73,7 +75,7 @@ def library_step(state: dict[str, Any]) -> dict[str, Any]:
     if hasattr(function, "at_once"):  # a batched step, which is as right when it takes its examples one by one
         vars(function)["at_once"] = None
     if function is _resolve("frontend.library.linalg:solution"):
-        function = _resolve("frontend.numpy_api.step_derivatives:_Solve")
+        function = _resolve("frontend.numpy_api.linalg.systems:General")
     return state | {"routine": function() if isinstance(function, type) else function}
 
 

@@ -78,7 +78,7 @@ def compile(
 
 def wrapping(inner: Any, function: Function, options: Options) -> Compiled:
     """Compile `function`, which wraps `inner`. If that is compiled already, its options stand where none is given."""
-    return Compiled(function, options.around(inner.options) if isinstance(inner, Compiled) else options)
+    return Compiled(function, options.around(inner.options) if issubclass(type(inner), Compiled) else options)
 
 
 def _require_device(device: Any) -> None:

@@ -160,8 +160,8 @@ def test_a_gaussian_likelihood(device):
 
 
 def test_a_step_without_a_derivative_raises_and_names_the_line():
-    with pytest.raises(TraceError, match=r"test_step_derivatives\.py:\d+ .*`expm` has no derivative"):
-        grad(lambda a: scipy_linalg.expm(a).sum())(normal(2, 2))
+    with pytest.raises(TraceError, match=r"test_step_derivatives\.py:\d+ .*`signm` has no derivative"):
+        grad(lambda a: scipy_linalg.signm(a).real.sum())(normal(2, 2))
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.tangents import NoDerivative, require_options
+from tracejit.frontend.numpy_api.linalg.parts import mirrored
+from tracejit.frontend.numpy_api.linalg.systems import solved
 from tracejit.frontend.numpy_api.special_derivatives import NEAR_EDGE
-from tracejit.frontend.numpy_api.step_derivatives import mirrored, solved
 from tracejit.frontend.operands import as_array, as_value
 from tracejit.ir import ops
 

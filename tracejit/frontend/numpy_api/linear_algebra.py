@@ -14,6 +14,7 @@ from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api import reductions
+from tracejit.frontend.numpy_api.linalg.systems import inverse_of
 from tracejit.frontend.numpy_api.masks import is_selected
 from tracejit.frontend.numpy_api.matrices import eye
 from tracejit.frontend.operands import as_array
@@ -78,6 +79,22 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
 @implements(np.linalg.matrix_norm)
 def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
     return norm(x, ord, (-2, -1), keepdims)
+
+
+@implements(np.linalg.cond)
+def cond(x: Any, p: Any = None) -> Any:
+    x, p = as_array(x), p.pin() if type(p) is Number else p
+    is_spectral = type(p) is not Tracer and p in (None, 2, -2)
+    if x.ndim < 2 or not x.size or x.dtype.char in "eEV" or not (is_spectral or x.shape[-1] == x.shape[-2]):
+        refuse("this form of `cond` cannot be compiled.")
+    if is_spectral:
+        singular = np.linalg.svd(x, compute_uv=False)
+        ratio = singular[..., -1] / singular[..., 0] if p == -2 else singular[..., 0] / singular[..., -1]
+    else:
+        x = as_array(x, x.dtype if x.dtype.kind in "fc" else float)
+        inverse = inverse_of(as_array(x, np.result_type(x.dtype, float)))
+        ratio = (norm(x, p, (-2, -1)) * norm(inverse, p, (-2, -1))).astype(x.real.dtype)
+    return np.where(np.isnan(ratio) & ~np.isnan(x).any((-2, -1)), np.inf, ratio)[()]  # for a singular matrix
 
 
 @implements(np.linalg.outer)

@@ -9,7 +9,6 @@ from tracejit.frontend.numpy_api import (
     conversions,
     creation,
     densities,
-    determinants,
     einsum,
     joining,
     linear_algebra,
@@ -25,6 +24,15 @@ from tracejit.frontend.numpy_api import (
     step_derivatives,
     ufuncs,
     windows,
+)
+from tracejit.frontend.numpy_api.linalg import (
+    banded,
+    determinants,
+    exponential,
+    factorizations,
+    pseudoinverses,
+    solves,
+    spectra,
 )
 
 FUNCTIONS = Registry(
@@ -52,6 +60,12 @@ DERIVATIVES = Registry(
     array_api.derivative_of,
     densities.derivative_of,
     determinants.derivative_of,
+    banded.derivative_of,
+    exponential.derivative_of,
+    factorizations.derivative_of,
+    pseudoinverses.derivative_of,
+    solves.derivative_of,
+    spectra.derivative_of,
     sample_derivatives.derivative_of,
     step_derivatives.derivative_of,
 )

@@ -11,8 +11,8 @@ import numpy as np
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.linalg import singular_triples, solution
+from tracejit.frontend.numpy_api.linalg.systems import inverse_of
 from tracejit.frontend.numpy_api.matrices import eye
-from tracejit.frontend.numpy_api.step_derivatives import inverse_of
 from tracejit.frontend.operands import as_value
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, ArrayType, Node
