@@ -69,7 +69,7 @@ def place_name(file: str, line: int, function: str) -> str:
 model_node: ContextVar[Source | None] = ContextVar("model_node", default=None)
 
 
-class Span(NamedTuple):
+class SourceSpan(NamedTuple):
     """The expression that one of the user's frames is evaluating. Its ends are pairs of a line and a column."""
 
     file: str
@@ -81,7 +81,7 @@ class TraceError(Exception):
     """Raised when the function does something that cannot be compiled without changing its meaning."""
 
     is_opaque = False  # it only uses something that a trace cannot see into, and that Python can run between kernels
-    spans: tuple[Span, ...] = ()  # from the traced function inwards
+    spans: tuple[SourceSpan, ...] = ()  # from the traced function inwards
 
     def __init__(self, message: str, source: Source | None = None) -> None:
         super().__init__(printable(message), source or user_source())
@@ -96,7 +96,7 @@ class TraceError(Exception):
         for frame, offset in frames:
             if is_user_file((code := frame.f_code).co_filename):
                 line, end_line, column, end_column = (n or 0 for n in [*code.co_positions()][offset >> 1])
-                self.spans += (Span(code.co_filename, (line, column), (end_line, end_column)),)
+                self.spans += (SourceSpan(code.co_filename, (line, column), (end_line, end_column)),)
                 self.is_opaque |= is_foreign(code.co_filename, self.spans[0].file)
                 is_in_library = False
             elif not code.co_filename.startswith((PACKAGE_FOLDER, "<tracejit ")):

@@ -352,6 +352,20 @@ def test_other_refusals_still_count_after_a_break(tmp_path):
         assert_same(tracejit.compile(function)(normal(3)), function(normal(3)))
 
 
+def test_a_refusal_inside_a_step_does_not_repeat_the_call():
+    inner, log = strict(lambda x, path: x if path is None else np.load(path)), []
+
+    def function(x, path):
+        log.append(SPLINE(x))
+        return np.vectorize(lambda v: inner(v, path[0]))(x)
+
+    compiled = tracejit.compile(function)
+    compiled(normal(2), [None])
+    with pytest.raises(tracejit.TraceError):
+        compiled(normal(2), ["absent.npy"])
+    assert len(log) == 2
+
+
 def test_a_variable_that_was_not_kept_is_never_read_silently():
     def function(x, condition):
         limit = x.mean() * 2
@@ -406,8 +420,9 @@ def test_a_lone_library_call_is_made_by_the_function_itself():
     def function(b):
         return linalg.lu_solve(factors, b)
 
-    compiled = compare(function, *vectors(4, 4))
+    compiled = compare(function, *vectors(4, 4), (normal(4, 2),))
     with pytest.raises(ValueError, match="infs or NaNs") as caught:
         compiled(np.full(4, np.nan))
+    assert compiled.cache_info().misses == 1
     seen = [frame.name for frame in traceback.extract_tb(caught.tb)]
     assert seen[1:4] == ["__call__", "call", "function"]

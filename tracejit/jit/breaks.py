@@ -18,11 +18,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from tracejit.errors import TraceError, installed_package, is_foreign, is_user_file
+from tracejit.frontend.core.guard_function import GuardFunction
 from tracejit.frontend.core.poison import Poison
 from tracejit.frontend.core.wrapper import Wrapper
-from tracejit.frontend.splitting.layout import Layout, Outline, Piece, Step
+from tracejit.frontend.splitting.division import Division, OutlinedPiece, Piece, PythonStep
 from tracejit.frontend.splitting.outlining import FunctionSyntax, Unsplittable
 from tracejit.jit.fallback import GraphBreak
+from tracejit.jit.traces import Entry
 
 if TYPE_CHECKING:
     from tracejit.jit.compiled import Compiled
@@ -35,14 +37,14 @@ _NEVER_COMPUTED = Poison(
     "Pass its value to the call.",
     is_opaque=False,
 )
-_NOTHING_TO_FUSE = "it has no array operations to compile."
+_NOTHING_TO_FUSE = "it has no array operations to fuse."
 _KEEPS_CHANGING = "it would have to be traced again and again."
 
 
-class Observer(Protocol):
+class PartObserver(Protocol):
     """What `explain` and `profile` see of a call."""
 
-    def step(self, step: Step) -> AbstractContextManager[None]:
+    def step(self, step: PythonStep) -> AbstractContextManager[None]:
         """Return the context in which a step runs."""
 
     def piece(self, compiled: Compiled, function: FunctionType) -> Any:
@@ -51,8 +53,20 @@ class Observer(Protocol):
 
 def kinds_of(args: tuple, kwargs: dict) -> tuple:
     """Return the key of the calls that share their graph breaks."""
-    values = (*args, *kwargs.values()) if kwargs else args
-    return tuple([x.dtype.kind if type(x) is np.ndarray else type(x) for x in values])
+    return *kwargs, *[x.dtype.kind if type(x) is np.ndarray else type(x) for x in (*args, *kwargs.values())]
+
+
+def entry_for(function: Callable[..., Any], args: tuple, kwargs: dict) -> Entry:
+    """Return an entry that has Python run the calls whose arguments are of the same kinds as these."""
+    guards = GuardFunction()
+    names = guards.unpack("args", len(args))
+    guards.require(f"[*kwargs] == {[*kwargs]!r}" if kwargs else "not kwargs")
+    for name, x in zip([*names, *[f"kwargs[{key!r}]" for key in kwargs]], [*args, *kwargs.values()]):
+        guards.require(f"type({name}) is {guards.constant(type(x))}")
+        if type(x) is np.ndarray:
+            guards.require(f"{name}.dtype is {guards.constant(x.dtype)} or {name}.dtype.kind == {x.dtype.kind!r}")
+    call = f"{guards.constant(function)}({', '.join([*names, *['**kwargs'] * bool(kwargs)])})"
+    return Entry(guards.finish(call), guards)
 
 
 def is_breakable(compiled: Compiled, refusal: TraceError) -> bool:
@@ -99,10 +113,10 @@ def _cells_of(code: CodeType) -> Callable[[Cells], tuple]:
 class Splitter:
     """Splits one compiled function, and the user's functions that it calls, for one kind of arguments.
 
-    `compile_piece` returns a new compiled function that calls its one argument.
+    `compile_piece` returns a new compiled function that calls its argument. It takes `Options.fewest_operations`.
     """
 
-    def __init__(self, compile_piece: Callable[[], Compiled], observer: Observer | None = None) -> None:
+    def __init__(self, compile_piece: Callable[[int], Compiled], observer: PartObserver | None = None) -> None:
         self.compile_piece, self.observer = compile_piece, observer
         self.home = ""  # the file of the function, unless the whole of it is one step
         self._splits: dict[tuple[CodeType, str], SplitFunction | None] = {}
@@ -114,7 +128,7 @@ class Splitter:
         code = found[0].__code__
         self.home, split = code.co_filename, SplitFunction(FunctionSyntax(code), self)
         self._splits[code, self.home] = split
-        split.runners[split.layout.whole].divide(refusal)
+        split.runners[split.division.whole].divide(refusal)
         return function if split.is_plain else functools.partial(self._call, function)
 
     def entering(self, callee: Any) -> Any:
@@ -142,10 +156,10 @@ class SplitFunction:
     """One function's code, as far as it has been split. Its drivers know it as `<split>`."""
 
     def __init__(self, syntax: FunctionSyntax, splitter: Splitter) -> None:
-        self.layout, self.splitter, self.entering = Layout(syntax), splitter, splitter.entering
+        self.division, self.splitter, self.entering = Division(syntax), splitter, splitter.entering
         self.runners = _Runners(self)
         self.is_plain = False  # there are only steps left, so the function itself will do
-        self._binder, self._whole = syntax.binder(), self.runners[self.layout.whole]
+        self._binder, self._whole = syntax.binder(), self.runners[self.division.whole]
 
     def call(self, function: FunctionType, args: tuple, kwargs: dict) -> Any:
         bind = FunctionType(self._binder, function.__globals__, None, function.__defaults__)
@@ -160,13 +174,13 @@ class SplitFunction:
 
     def timing(self, number: int) -> AbstractContextManager[None]:
         assert self.splitter.observer is not None
-        return self.splitter.observer.step(self.layout.steps[number])
+        return self.splitter.observer.step(self.division.steps[number])
 
     def outdate(self) -> None:
         """Have the drivers made anew, since a piece has been replaced."""
         for runner in [*self.runners.values()]:
             runner.driver = None
-        self.is_plain = self.splitter.observer is None and self.layout.has_only_steps()
+        self.is_plain = self.splitter.observer is None and self.division.has_only_steps()
 
 
 class _Runners(dict[int, "_Runner"]):
@@ -174,7 +188,7 @@ class _Runners(dict[int, "_Runner"]):
         self._split = split
 
     def __missing__(self, number: int) -> _Runner:
-        return self.setdefault(number, _Runner(self._split.layout.pieces[number], self._split))
+        return self.setdefault(number, _Runner(self._split.division.pieces[number], self._split))
 
 
 class _Runner:
@@ -182,7 +196,7 @@ class _Runner:
 
     def __init__(self, piece: Piece, split: SplitFunction) -> None:
         self._piece, self._split = piece, split
-        self._compiled: tuple[Outline, Callable[[Cells], tuple], Compiled] | None = None
+        self._compiled: tuple[OutlinedPiece, Callable[[Cells], tuple], Compiled] | None = None
         self.driver: tuple[CodeType, Callable[[Cells], tuple]] | None = None
 
     def run(self, cells: Cells) -> tuple | None:
@@ -201,33 +215,34 @@ class _Runner:
                 for name in outline.dead:
                     cells[name].cell_contents = _NEVER_COMPUTED
                 if None in compiled.traces.warned:
-                    self._split.layout.halve(self._piece, _KEEPS_CHANGING)
+                    self._split.division.halve(self._piece, _KEEPS_CHANGING)
                     self._split.outdate()
                 return result if result[0] else None
             self.divide(refusal)
         code, closure = self.driver or self._drive()
         return FunctionType(code, cells[_GLOBALS], None, None, closure(cells))(self._split, cells)
 
-    def _prepare(self) -> tuple[Outline, Callable[[Cells], tuple], Compiled]:
-        outline, compiled = self._split.layout.outline(self._piece), self._split.splitter.compile_piece()
+    def _prepare(self) -> tuple[OutlinedPiece, Callable[[Cells], tuple], Compiled]:
+        fewest = 2 if self._piece.is_repeated else 1  # in Python's loop, a lone operation would not repay the guards
+        outline, compiled = self._split.division.outline(self._piece), self._split.splitter.compile_piece(fewest)
         compiled.__qualname__ = outline.code.co_qualname
         self._compiled = outline, _cells_of(outline.code), compiled
         return self._compiled
 
     def _drive(self) -> tuple[CodeType, Callable[[Cells], tuple]]:
-        code = self._split.layout.driver(self._piece, is_timed=self._split.splitter.observer is not None)
+        code = self._split.division.driver(self._piece, is_timed=self._split.splitter.observer is not None)
         self.driver = driver = code, _cells_of(code)
         return driver
 
     def divide(self, refusal: TraceError | None) -> None:
-        layout, self._compiled = self._split.layout, None
+        division, self._compiled = self._split.division, None
         if refusal is None:
-            layout.leave_to_python(self._piece, _NOTHING_TO_FUSE)
+            division.leave_to_python(self._piece, _NOTHING_TO_FUSE)
         else:
             inner = refusal.spans[1].file if len(refusal.spans) > 1 else None
             is_installed = inner is not None and is_foreign(inner, self._split.splitter.home)
             reason = (
                 f"it uses the package `{installed_package(inner)}`." if inner and is_installed else cause_of(refusal)
             )
-            layout.break_at(self._piece, refusal.spans, reason, enters_call=bool(inner) and not is_installed)
+            division.break_at(self._piece, refusal.spans, reason, enters_call=bool(inner) and not is_installed)
         self._split.outdate()

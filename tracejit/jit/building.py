@@ -15,6 +15,7 @@ import numpy as np
 from tracejit import config, pipeline
 from tracejit.errors import DeviceError, user_source
 from tracejit.frontend.capture.history import History
+from tracejit.frontend.core.bytecode import has_jumps
 from tracejit.frontend.core.strides import compact
 from tracejit.frontend.core.trace_state import TraceOptions
 from tracejit.frontend.library import locks
@@ -28,7 +29,7 @@ from tracejit.ir.interpret import evaluating, interpret
 from tracejit.ir.plan import Boundary
 from tracejit.jit import fallback, needs
 from tracejit.jit.checks import build_with_early_outcome
-from tracejit.jit.estimates import has_kernels
+from tracejit.jit.estimates import array_operations
 from tracejit.jit.fallback import name_of
 from tracejit.jit.ledger import FEW, ORDINARY, PlanDenied
 from tracejit.jit.traces import Entry
@@ -150,9 +151,6 @@ def build_entry(compiled: Compiled, recording: Recording, compiles: bool) -> Ent
 
         fast = build(boundary, placement) if compiles and nans.can_run_twice(recording) else None
         return Entry.of(recording, nans.checked(recording, compiled.function, fast, placement.keeps_results))
-    if _is_one_library_call(compiled, recording, placement):
-        recording.guard_function.body.clear()
-        return Entry.of(replace(recording, result="function(*args, **kwargs)"), None)
     if compiles and placement.keeps_results and recording.tests:
         return Entry.of(recording, build_with_early_outcome(recording, placement, build))
     if compiles:
@@ -161,12 +159,19 @@ def build_entry(compiled: Compiled, recording: Recording, compiles: bool) -> Ent
     return Entry.of(recording, pipeline.interpreted(boundary, placement.keeps_results, run_graph))
 
 
-def _is_one_library_call(compiled: Compiled, recording: Recording, placement: pipeline.Placement) -> bool:
-    """Return whether a trace does nothing that the function itself would not do sooner, once its guards have held."""
-    if compiled.options.needs_trace or placement.device != "cpu" or not recording.is_one_operation:
+def is_one_library_call(compiled: Compiled, call: UserCall, recording: Recording) -> bool:
+    """Return whether a function does nothing but make one library call, whatever its arguments hold.
+
+    The function itself is then the quickest way to make it, and needs no guard.
+    """
+    options, code = compiled.options, getattr(call.function, "__code__", None)
+    is_on_cpu = options.device != "cuda" and not recording.has_device_arrays
+    if options.needs_trace or _debugs_nans(compiled) or not (is_on_cpu and recording.is_one_operation and code):
         return False
     assert recording.boundary is not None
-    return not has_kernels(recording.boundary) and any(node.op.is_library for node in recording.boundary.graph.nodes)
+    places = [(node.source.file, node.source.function) for node in recording.boundary.graph.nodes if node.op.is_library]
+    has_choices = has_jumps(code) or any(map(callable, (*call.args, *call.kwargs.values())))
+    return places == [(code.co_filename, code.co_name)] and not (has_choices or array_operations(recording.boundary))
 
 
 def _with_compiled_loops(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:

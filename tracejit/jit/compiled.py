@@ -21,7 +21,7 @@ from tracejit.jit.breaks import kinds_of
 from tracejit.jit.options import Options
 from tracejit.jit.retracing import Miss
 from tracejit.jit.search import Stopped
-from tracejit.jit.traces import Traces
+from tracejit.jit.traces import NO_ENTRY, Traces
 from tracejit.runtime.devices import is_on_gpu
 
 if TYPE_CHECKING:
@@ -72,14 +72,18 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
                 traces.hits += 1
                 return outcome
         except (Diverged, Failed, TraceError) as reason:
+            if entry.is_split:
+                raise
             outcome = Stopped(reason.with_traceback(None))
         except BaseException as error:
             locks.release()
             escape_message(error)
             raise
-        if traces.splits and outcome is MISS and (split := traces.splits.get(kinds_of(args, kwargs))) is not None:
-            traces.hits += 1
-            return split(*args, **kwargs)
+        if traces.splits and outcome is MISS:
+            if (split := traces.splits.get(kinds_of(args, kwargs))) is not None:
+                traces.latest, traces.hits = split, traces.hits + 1
+                return split.call(self.function, args, kwargs)
+            entry = NO_ENTRY if entry.is_split else entry
         call = UserCall(self.function, args, kwargs)
         try:
             if traces.is_disabled and not self.options.needs_trace:
@@ -109,9 +113,9 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
-    def new_piece(self) -> Compiled:
+    def new_piece(self, fewest_operations: int) -> Compiled:
         """Return a compiled function that calls its argument, which is a piece of this one."""
-        piece: Compiled = Compiled(_call, self.options._replace(is_piece=True))
+        piece: Compiled = Compiled(_call, self.options._replace(fewest_operations=fewest_operations))
         piece.traces.counts, piece.__module__ = self.traces.counts, ""
         self.traces.pieces.append(piece.traces)
         return piece

@@ -25,10 +25,10 @@ def numpy_seconds(boundary: Boundary) -> float:
         return _graph_seconds(boundary.graph, boundary.symbols)
 
 
-def has_kernels(boundary: Boundary) -> bool:
-    """Return whether a graph has a loop, or computes with arrays otherwise than by library steps."""
-    return any(
-        node.op.regions or any(value.shape for value in (*node.inputs, *node.outputs))
+def array_operations(boundary: Boundary) -> float:
+    """Return how many of a graph's nodes compute with arrays, other than library steps. A loop counts as any number."""
+    return sum(
+        math.inf if node.op.regions else any(value.shape for value in (*node.inputs, *node.outputs))
         for node in boundary.graph.nodes
         if node.inputs and not (node.op.is_library or isinstance(node.op, ops.Movement))
     )

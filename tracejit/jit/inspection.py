@@ -16,7 +16,7 @@ from tracejit.frontend.core.paths import Failed
 from tracejit.frontend.core.trace_state import TraceOptions
 from tracejit.frontend.recording.finishing import Recording
 from tracejit.frontend.recording.record import Unusable, UserCall
-from tracejit.frontend.splitting.layout import Step
+from tracejit.frontend.splitting.division import PythonStep
 from tracejit.frontend.splitting.outlining import Unsplittable
 from tracejit.jit import building
 from tracejit.jit.breaks import explained, is_breakable
@@ -61,7 +61,9 @@ def explain_call(compiled: Compiled, call: UserCall) -> Report:
     """Return the report on what a call would run."""
     name, found = name_of(compiled), _trace_or_rehearse(compiled, call, TraceOptions(), explain_call)
     if isinstance(found, list):
-        parts = [(x.source, x.what.reason if isinstance(x.what, Step) else x.what, x.seconds, x.count) for x in found]
+        parts = [
+            (x.source, x.what.reason if isinstance(x.what, PythonStep) else x.what, x.seconds, x.count) for x in found
+        ]
         return explain_parts(name, parts)
     with building.compiling(compiled):
         progress.report("planning")
@@ -74,7 +76,7 @@ def explain_call(compiled: Compiled, call: UserCall) -> Report:
 def _profile_of_parts(compiled: Compiled, parts: list[Part[Profile]]) -> Profile:
     timings = []
     for part in parts:
-        if isinstance(part.what, Step):
+        if isinstance(part.what, PythonStep):
             step = python_step(part.source)
             timings.append(
                 Timing("library", (step.operation,), step.lines, step.description, part.count, part.seconds, 0, None, 0)

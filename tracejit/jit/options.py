@@ -13,7 +13,12 @@ class Options(NamedTuple):
     device: str | None = None  # None for wherever the inputs live
     precision: str = "default"
     debug_nans: bool = False
-    is_piece: bool = False  # it is a part of a function between graph breaks, and can be divided further
+    fewest_operations: int = 0  # on arrays, below which a piece is left to Python. Only a piece has any
+
+    @property
+    def is_piece(self) -> bool:
+        """Whether it is a part of a function between graph breaks, which can be divided further."""
+        return self.fewest_operations > 0
 
     def around(self, inner: Options) -> Options:
         """Return these options for a function that wraps a compiled one, whose options stand where none is given."""

@@ -25,7 +25,7 @@ from tracejit.frontend.capture.reach import holdings
 from tracejit.frontend.effects import journal
 from tracejit.frontend.effects.draws import GENERATORS
 from tracejit.frontend.recording.record import UserCall
-from tracejit.frontend.splitting.layout import Step
+from tracejit.frontend.splitting.division import PythonStep
 from tracejit.jit import fallback
 from tracejit.jit.breaks import Splitter, cause_of
 from tracejit.jit.reachable import ReachableObjects, tuple_like
@@ -42,7 +42,7 @@ class Part(Generic[Description]):
     """A step, or a piece with its description. Its figures are totals over one call."""
 
     source: Source
-    what: Step | Description
+    what: PythonStep | Description
     seconds: float = 0.0
     count: int = 0
 
@@ -65,7 +65,7 @@ class _Observer(Generic[Description]):
                 outer + seconds,
             )
 
-    def step(self, step: Step) -> contextlib.AbstractContextManager[None]:
+    def step(self, step: PythonStep) -> contextlib.AbstractContextManager[None]:
         return self._timing(self.parts.setdefault(step, Part(step.source, step)))
 
     def piece(self, compiled: Compiled, function: types.FunctionType) -> Any:
@@ -126,7 +126,7 @@ def rehearse(
     splitter = Splitter(stand_in.new_piece, observer)
     splitter.start(call.function, refusal)
     saved = SavedState(*call, follows=_Copies(call.function).walk.is_followed)
-    whole = Step(user_source(getattr(call.function, "__name__", type(call.function).__name__)), cause_of(refusal))
+    whole = PythonStep(user_source(getattr(call.function, "__name__", type(call.function).__name__)), cause_of(refusal))
     for _ in range(2):
         for part in observer.parts.values():
             part.seconds = part.count = 0

@@ -16,8 +16,8 @@ from tracejit.frontend.recording.finishing import Recording
 from tracejit.frontend.recording.record import LeftToNumpy, Unusable, UserCall
 from tracejit.frontend.splitting.outlining import Unsplittable
 from tracejit.jit import building, fallback, ledger, needs, zero_copy
-from tracejit.jit.breaks import Splitter, explained, is_breakable, kinds_of
-from tracejit.jit.estimates import has_kernels
+from tracejit.jit.breaks import Splitter, entry_for, explained, is_breakable, kinds_of
+from tracejit.jit.estimates import array_operations
 from tracejit.jit.needs import Complaint, Need
 from tracejit.jit.search import Search
 from tracejit.jit.traces import NO_ENTRY, Entry
@@ -185,9 +185,13 @@ class Miss:
         recording = self._trace(TraceOptions(forced=search.furthest.start if search.furthest else ()))
         traces.misses += 1
         zero_copy.census.outdate()
-        if self._compiled.options.is_piece and recording.boundary and not has_kernels(recording.boundary):
+        fewest = self._compiled.options.fewest_operations
+        if fewest and recording.boundary and array_operations(recording.boundary) < fewest:
             raise fallback.GraphBreak(None)
-        entry = building.build_entry(self._compiled, recording, traces.compiles)
+        if building.is_one_library_call(self._compiled, search.call, recording):
+            entry = entry_for(*search.call)
+        else:
+            entry = building.build_entry(self._compiled, recording, traces.compiles)
         entry.family = search.diverged.family if search.diverged else entry.family
         needs.note_met(need, entry, self._ledger)
         traces.add(entry, recording)
@@ -231,11 +235,11 @@ class Miss:
         """Run the function with graph breaks, as later calls with the same kinds of arguments will."""
         compiled, (_, args, kwargs), self._served_by = self._compiled, self._search.call, None
         locks.release()
-        split = fallback.around_split(compiled, self._search.call, self._split)
+        entry = entry_for(fallback.around_split(compiled, self._search.call, self._split), args, kwargs)
+        entry.is_split = True
         if not fallback.is_shared(compiled):  # whose other callers have other bodies
-            split = self._traces.splits.setdefault(kinds_of(args, kwargs), split)
-            self._traces.latest = NO_ENTRY
-        self._result = split(*args, **kwargs)
+            self._traces.latest = entry = self._traces.splits.setdefault(kinds_of(args, kwargs), entry)
+        self._result = entry.call(*self._search.call)
         return None
 
     def _fall_back(self) -> State:

@@ -78,6 +78,7 @@ class Entry:
     worth: float = 0.0  # the least time that NumPy would take for a call
     branches: tuple[Guard, ...] = ()  # the test of each outcome in the path
     seconds: float = 0.0  # that it took when it was last timed
+    is_split: bool = False  # it runs a function with graph breaks, so it is no trace, and its errors are the user's
     is_on_trial: bool = False  # the ledger has paid for it, and no other call has used it yet
     reporting_call: Callable[..., Any] | None = None  # made when a search first tries it
     family: Family = field(default_factory=Family)
@@ -126,7 +127,7 @@ class Traces:
         self.fruitless: dict[Hashable, tuple[int, bool]] = {}
         self.complaint: Complaint | None = None  # why it rests
         self.calls_opaque = options.needs_trace  # as steps of the program, since the graph cannot be broken
-        self.splits: dict[tuple, Callable[..., Any]] = {}  # what runs a call that has graph breaks, by `kinds_of` it
+        self.splits: dict[tuple, Entry] = {}  # for the calls that have graph breaks, by `kinds_of` them
         self.pieces: list[Traces] = []  # of those
         self.warned: set[Source | None] = set()
         self._strict, self._refusals = options.strict, dict[Source, int]()

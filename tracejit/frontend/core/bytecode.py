@@ -344,6 +344,11 @@ def _loop_lines(code: CodeType) -> list[tuple[int, int]]:
     return sorted(spans.items())
 
 
+def has_jumps(code: types.CodeType) -> bool:
+    """Return whether some code has a branch, a loop or a handler."""
+    return bool(code.co_exceptiontable) or not {*dis.hasjrel}.isdisjoint(code.co_code[::2])
+
+
 def nested_code(code: CodeType) -> list[CodeType]:
     """Return a code object and those of all the functions, classes and comprehensions inside it."""
     return [code, *[inner for item in code.co_consts if type(item) is CodeType for inner in nested_code(item)]]

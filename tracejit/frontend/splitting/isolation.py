@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from tracejit.errors import Span
+from tracejit.errors import SourceSpan
 from tracejit.frontend.splitting.outlining import contains, copied
 
 # These evaluate each of their operands once, in order.
@@ -86,7 +86,7 @@ class Isolator:
     def __init__(self, is_private: Callable[[str], bool], fresh: Callable[[], str]) -> None:
         self._is_private, self._fresh = is_private, fresh
 
-    def isolate(self, statement: ast.stmt, span: Span | None) -> Isolated:
+    def isolate(self, statement: ast.stmt, span: SourceSpan | None) -> Isolated:
         """Isolate the expression at `span`. If there is none, the statement itself is the step, less its operand."""
         statement = copied(statement)
         if (root := self._root(statement)) is None:
@@ -115,7 +115,7 @@ class Isolator:
                 return statement.value
         return None
 
-    def _path(self, root: ast.expr, span: Span) -> list[ast.expr]:
+    def _path(self, root: ast.expr, span: SourceSpan) -> list[ast.expr]:
         """Return the expressions from `root` down to the innermost around the span that can be taken out."""
         path: list[ast.expr] = []
         choices = [root]

@@ -140,6 +140,9 @@ def _worth_storing(value: Value, recipe: _Recipe, uses: set[_Consumer], fixed: s
     cheap = recipe.work is not None and len(recipe.buffers) <= 1
     if value in fixed and recipe.work is None and any(use.sink and use.sink.outputs[0] not in fixed for use in uses):
         return True  # it is then computed once, when the program is loaded, or first in a call if its sizes change
+    reductions = [use.sink.outputs[0] for use in uses if use.sink and isinstance(use.sink.op, ops.Reduce)]
+    if cheap and not recipe.buffers and _Reuse.WINDOW not in repeats and not fixed.isdisjoint(reductions):
+        return False  # a mask made of indices, say, which would have to exist whole for the sake of its reduction
     if _Reuse.WINDOW in repeats and (recipe.is_epilogue or not cheap):
         return True
     if value.type.size > 1 and _Reuse.BROADCAST in repeats and recipe.cost > _TRIVIAL:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
 
-from tracejit.errors import Source, Span
+from tracejit.errors import Source, SourceSpan
 from tracejit.frontend.rolling.liveness import LOOPS, SCOPES, Exits, LiveVariables, Variables, assigned, jumps, used
 from tracejit.frontend.splitting.isolation import Isolator, computes
 from tracejit.frontend.splitting.outlining import FunctionSyntax, Jump, copied, parsed, span_of
@@ -28,7 +28,7 @@ _JUMPS = {
 }
 
 
-class Step(NamedTuple):
+class PythonStep(NamedTuple):
     """A statement that Python runs, and why."""
 
     source: Source  # its `operation` is the text of the expression that is the cause
@@ -46,7 +46,7 @@ class Piece:
     replacement: list[ast.stmt] | None = None  # once it has been divided
 
 
-class Outline(NamedTuple):
+class OutlinedPiece(NamedTuple):
     """A piece as a function without parameters. See `Jump` for its result."""
 
     code: CodeType
@@ -61,7 +61,7 @@ def _blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
             yield from filter(None, (getattr(owner, field, None) for field in ("body", "orelse")))
 
 
-class Layout:
+class Division:
     """The pieces and steps of one function.
 
     Syntax trees refer to them by number: a `pass` may have the attribute `piece`, and any statement `step`. Threads
@@ -69,7 +69,7 @@ class Layout:
     """
 
     def __init__(self, syntax: FunctionSyntax) -> None:
-        self.syntax, self.pieces, self.steps = syntax, dict[int, Piece](), dict[int, Step]()
+        self.syntax, self.pieces, self.steps = syntax, dict[int, Piece](), dict[int, PythonStep]()
         self._numbers, self._enters_calls = itertools.count(), False
         self._isolator = Isolator(self._is_private, self._temporary)
         self.whole = self._piece(syntax.body, frozenset(), Exits(), False)
@@ -121,10 +121,10 @@ class Layout:
     def _noted(self, statement: Any, cause: ast.AST, reason: str) -> ast.stmt:
         code, statement.step = self.syntax.code, next(self._numbers)
         source = Source(code.co_filename, span_of(cause)[0][0], code.co_name, self.syntax.text_of(cause))
-        self.steps[statement.step] = Step(source, reason)
+        self.steps[statement.step] = PythonStep(source, reason)
         return statement
 
-    def break_at(self, piece: Piece, spans: Sequence[Span], reason: str, enters_call: bool) -> None:
+    def break_at(self, piece: Piece, spans: Sequence[SourceSpan], reason: str, enters_call: bool) -> None:
         """Make a step of what was refused. With `enters_call`, a function that it calls is split in turn."""
         spans = [span for span in spans if span.file == self.syntax.code.co_filename]
         statements = piece.statements
@@ -157,7 +157,7 @@ class Layout:
         steps = copied(piece.statements)
         self._replace(piece, [self._noted(x, x, reason) if computes(x) else x for x in steps])
 
-    def outline(self, piece: Piece) -> Outline:
+    def outline(self, piece: Piece) -> OutlinedPiece:
         """Return a piece as a function."""
         statements, always = piece.statements, self.syntax.always_live | piece.exits.raising
         names, written = self._variables_in(statements), assigned(statements)
@@ -171,7 +171,7 @@ class Layout:
         first = cleared(outputs) if jumps(statements) - {ast.Return} else []
         last = cleared([name for name in dead if name in shared])
         code = self.syntax.outlined([*first, *statements, *last], shared, outputs=outputs)
-        return Outline(code, tuple(outputs), tuple(dead))
+        return OutlinedPiece(code, tuple(outputs), tuple(dead))
 
     def driver(self, piece: Piece, is_timed: bool) -> CodeType:
         """Return the driver of a piece that has been replaced."""
@@ -185,7 +185,7 @@ class Layout:
         return not self._enters_calls and all(piece.replacement is not None for piece in [*self.pieces.values()])
 
 
-def _lies_in(span: Span, statement: ast.stmt) -> bool:
+def _lies_in(span: SourceSpan, statement: ast.stmt) -> bool:
     """Return whether a statement holds a span. One without columns, such as generated code has, counts by its line."""
     start, end = span_of(statement)
     if not span.end[1]:
