@@ -61,9 +61,8 @@ def explain_call(compiled: Compiled, call: UserCall) -> Report:
     """Return the report on what a call would run."""
     name, found = name_of(compiled), _trace_or_rehearse(compiled, call, TraceOptions(), explain_call)
     if isinstance(found, list):
-        parts = [
-            (x.source, x.what.reason if isinstance(x.what, PythonStep) else x.what, x.seconds, x.count) for x in found
-        ]
+        causes = [x.what.reason if isinstance(x.what, PythonStep) else x.what for x in found]
+        parts = [(x.source, cause, x.seconds, x.count) for x, cause in zip(found, causes)]
         return explain_parts(name, parts)
     with building.compiling(compiled):
         progress.report("planning")

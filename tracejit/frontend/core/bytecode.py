@@ -344,7 +344,7 @@ def _loop_lines(code: CodeType) -> list[tuple[int, int]]:
     return sorted(spans.items())
 
 
-def has_jumps(code: types.CodeType) -> bool:
+def has_jumps(code: CodeType) -> bool:
     """Return whether some code has a branch, a loop or a handler."""
     return bool(code.co_exceptiontable) or not {*dis.hasjrel}.isdisjoint(code.co_code[::2])
 
