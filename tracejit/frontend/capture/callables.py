@@ -14,6 +14,7 @@ from tracejit.errors import is_library
 from tracejit.frontend.capture import cached, libraries
 from tracejit.frontend.capture.holders import UNREAD, NamespaceHolder, cell_holder, read_slot, slots_holder
 from tracejit.frontend.capture.modules import capture_globals
+from tracejit.frontend.capture.sets import with_literal_sets
 from tracejit.frontend.capture.sparse import CapturedMatrix
 from tracejit.frontend.core import bytecode
 from tracejit.frontend.core.mentions import ANY, EVERYTHING, names_used_by
@@ -72,7 +73,8 @@ def _clone(
     ]
     variables = capture_globals(environment, real.__globals__) if capture_globals else real.__globals__
     running = rewritten(code) if capture_globals and trace.loops.choices.rewrites else code
-    clone = types.FunctionType(with_templates(running), variables, real.__name__, None, tuple(cells) or None)
+    running = with_literal_sets(with_templates(running))
+    clone = types.FunctionType(running, variables, real.__name__, None, tuple(cells) or None)
     environment.remember(real, name, clone, mutable=not cells)
     for cell, copy, part, key, is_fresh in zip(originals, cells, names, code.co_freevars, fresh):
         if is_fresh:

@@ -1,16 +1,16 @@
-"""Copies of tuples, lists, deques, dicts and sets, and the stores that replay what traced code did to them."""
+"""Copies of tuples, lists, deques and dicts, and the stores that replay what traced code did to them."""
 
 from __future__ import annotations
 
 import marshal
 import operator
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tracejit.frontend.capture.holders import UNREAD, Change, FixedHolder, Holder, listed, moved_keys
-from tracejit.frontend.capture.immutables import PLAIN, is_constant
+from tracejit.frontend.capture.holders import UNREAD, Change, Holder, listed, moved_keys
+from tracejit.frontend.capture.immutables import PLAIN
 from tracejit.frontend.core.numbers import Number
 
 if TYPE_CHECKING:
@@ -156,7 +156,7 @@ def capture_dict(environment: Environment, real: dict, kind: Any, name: str, lab
         guard_function.require(f"[*{listing}] == {keys!r}")
     else:
         keys = [
-            _capture_key(environment, key, part, label)
+            capture_key(environment, key, part, label)
             for key, part in zip(keys, guard_function.unpack(listing, len(keys)))
         ]
     parts = guard_function.unpack(_unbound(environment, real, base, "values", name), len(keys))
@@ -166,42 +166,7 @@ def capture_dict(environment: Environment, real: dict, kind: Any, name: str, lab
     return copy
 
 
-def _capture_key(environment: Environment, key: Any, name: str, label: str) -> Any:
+def capture_key(environment: Environment, key: Any, name: str, label: str) -> Any:
+    """Capture a dict's key or a set's item."""
     copy = environment.capture(key, name, f"{label} key {key if type(key) in PLAIN else ''}")
     return copy.pin() if type(copy) is Number else copy
-
-
-class _OrderedSet(set):
-    """The copy of a set that would otherwise list its items in another order than the original."""
-
-    order: list[Any]
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return set
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.order)
-
-    def __repr__(self) -> str:
-        return f"{{{repr(self.order)[1:-1]}}}"
-
-
-def capture_set(environment: Environment, real: set | frozenset, name: str) -> Any:
-    """Return the copy of a set, or None unless its items are constants.
-
-    Equal sets may list them in different orders, so the order is guarded.
-    """
-    if not all(map(is_constant, items := list(real))):
-        return None
-    if all(type(item) is str for item in items):
-        environment.guard_function.require(f"[*{name}] == {environment.guard_function.constant(items)}")
-    else:
-        environment.guard_function.require(f"repr([*{name}]) == {repr(items)!r}")
-    if type(real) is frozenset:
-        return real
-    if list(copy := set(real)) != items:
-        copy = _OrderedSet(real)
-        copy.order = items
-    environment.holders.append(FixedHolder(name, copy, set(real)))
-    return environment.remember(real, name, copy, mutable=True)

@@ -34,6 +34,7 @@ from tracejit.frontend.capture.immutables import PLAIN, Identities, is_constant,
 from tracejit.frontend.capture.logs import GrowingLogHolder, Log, LogHolder, holder_of
 from tracejit.frontend.capture.overlaps import view_of_another
 from tracejit.frontend.capture.records import capture_records
+from tracejit.frontend.capture.sets import capture_set
 from tracejit.frontend.capture.snapshots import StateSnapshot
 from tracejit.frontend.capture.sparse import CapturedMatrix, MadeMatrix, MatrixSource
 from tracejit.frontend.capture.swapped import Swapped
@@ -523,7 +524,7 @@ class Environment:
             )
             self.note_origin(real, name, proxy := types.MappingProxyType(shown))
             return proxy
-        if kind in (set, frozenset) and (copy := containers.capture_set(self, real, name)) is not None:
+        if kind in (set, frozenset) and (copy := capture_set(self, real, name, label)) is not None:
             return copy
         if (copy := instances.capture_instance(self, real, name, label)) is not None:
             return copy

@@ -38,12 +38,12 @@ def _has_text(items: Any) -> bool:
 
 
 class LogHolder(Holder):
-    def __init__(self, environment: Environment, real: Any, name: str, label: str) -> None:
-        super().__init__(name, (_DictLog if type(real) is dict else _ListLog)(self))
+    def __init__(self, environment: Environment, real: Any, name: str, label: str, kind: Any = None) -> None:
+        super().__init__(name, (kind or (_DictLog if type(real) is dict else _ListLog))(self))
         self.label, self.was_read = label, False
         self.added: Any = Appended()
         self._stores: list[tuple[Any, Any]] = []
-        self._environment, self._real = environment, real
+        self.environment, self.real = environment, real
         environment.trace.mentions.when(_NEED_REAL_LISTS, self.give_up)
 
     def give_up(self) -> None:
@@ -54,13 +54,13 @@ class LogHolder(Holder):
         refuse("this container was taken for a log.")
 
     def length(self) -> Any:
-        if type(self._real) is not list and (self.added or self._stores):  # a deque may have dropped some
+        if type(self.real) is not list and (self.added or self._stores):  # a deque may have dropped some
             self.read_whole()
-        before = self._environment.capture(len(self._real), f"len({self.name})", f"length of {self.label}")
+        before = self.environment.capture(len(self.real), f"len({self.name})", f"length of {self.label}")
         return before + length(self.added)
 
     def _spelled(self, key: Any) -> str:
-        return key.name if type(key) is Number else self._environment.guard_function.literal(key)
+        return key.name if type(key) is Number else self.environment.guard_function.literal(key)
 
     def _found(self, key: Any) -> list[Any]:
         """Return the item that the container has at `key` by now, if any."""
@@ -70,14 +70,14 @@ class LogHolder(Holder):
             if stored is key or stored == key:
                 return [item]
         real, spelled = key.current if type(key) is Number else key, self._spelled(key)
-        is_dict = type(self._real) is dict
-        if not (real in self._real if is_dict else -len(self._real) <= real < len(self._real)):
+        is_dict = type(self.real) is dict
+        if not (real in self.real if is_dict else -len(self.real) <= real < len(self.real)):
             if not is_dict:
                 self.read_whole()
-            self._environment.guard_function.require(f"{spelled} not in {self.name}")
+            self.environment.guard_function.require(f"{spelled} not in {self.name}")
             return []
         label = f"{self.label}[{'' if type(key) is Number else key}]"
-        return [self._environment.capture(self._real[real], f"{self.name}[{spelled}]", label)]
+        return [self.environment.capture(self.real[real], f"{self.name}[{spelled}]", label)]
 
     def entry(self, key: Any) -> list[Any]:
         """Return the item of a dict, if it has one."""
@@ -90,7 +90,7 @@ class LogHolder(Holder):
         return key if type(key) is Number or is_constant(key) else self.read_whole()
 
     def _require_position(self, key: Any) -> None:
-        if key.__class__ is not int or type(key) not in (int, Number) or type(self._real) is not list:
+        if key.__class__ is not int or type(key) not in (int, Number) or type(self.real) is not list:
             self.read_whole()
 
     def item(self, key: Any) -> Any:

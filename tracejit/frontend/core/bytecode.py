@@ -24,6 +24,8 @@ IS_KNOWN = sys.implementation.name == "cpython" and sys.version_info[:2] in KNOW
 
 UNKNOWN = object()  # stands for a value that the bytecode does not determine
 
+NEVER_READS = ".never"  # a parameter of the lambdas that mention variables which are dead after a rolled loop
+
 CALLS = ("CALL", "CALL_KW")
 NO_OPS = ("NOP", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOT_TAKEN")
 LOCAL_LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
@@ -89,6 +91,36 @@ class Disassembly:
             + [self.numbers[handler.target] for handler in handlers if handler.start <= step.offset < handler.end]
             for number, step in enumerate(self.instructions)
         ]
+
+    @cached_property
+    def protected(self) -> frozenset[int]:
+        """The instructions that have an exception handler."""
+        return frozenset(n for n, after in enumerate(self.successors) if len(after) > len([*self.edges(n)]))
+
+    def keywords_of(self, call: int) -> tuple[str, ...]:
+        """Return the keywords of a call's last arguments."""
+        if self[call].opname == "CALL_KW":
+            return self[call - 1].argval
+        before = itertools.takewhile(lambda step: step.opname in NO_OPS, reversed(self.instructions[:call]))
+        return next((self.code.co_consts[step.arg or 0] for step in before if step.opname == "KW_NAMES"), ())
+
+    def is_assertion(self, call: int) -> bool:
+        """Return whether a call makes the exception of an `assert`."""
+        callees = [self[number] for number in self.producers(call, 1)]
+        return all(step.opname == "LOAD_ASSERTION_ERROR" or step.argval is AssertionError for step in callees)
+
+    def must_raise(self, number: int) -> bool:
+        """Return whether every path from an instruction leads to a `raise`, with no loop on the way."""
+        pending, seen = [number], set[int]()
+        while pending:
+            if (number := pending.pop()) in seen or self[number].opname == "RAISE_VARARGS":
+                continue
+            seen.add(number)
+            targets = [target for target, _ in self.edges(number)]
+            if self[number].opname in EXITS or not targets or min(targets) <= number:
+                return False
+            pending += targets
+        return True
 
     @cached_property
     def _incoming_edges(self) -> list[list[tuple[int, int]]]:
@@ -354,6 +386,12 @@ def nested_code(code: CodeType) -> list[CodeType]:
     return [code, *[inner for item in code.co_consts if type(item) is CodeType for inner in nested_code(item)]]
 
 
+def is_private(code: CodeType, variable: str) -> bool:
+    """Return whether no other code reads or assigns one of a function's variables."""
+    sharing = [inner for inner in code.co_consts if type(inner) is CodeType and variable in inner.co_freevars]
+    return variable not in code.co_freevars and all(NEVER_READS in inner.co_varnames for inner in sharing)
+
+
 def names_in(code: CodeType) -> list[str]:
     """Return the names of the globals and attributes that a code object, or any nested in it, uses."""
     return [name for inner in nested_code(code) for name in inner.co_names]
@@ -385,6 +423,24 @@ def globals_accessed_directly(code: CodeType) -> list[str]:
         is_function = inner.co_flags & inspect.CO_OPTIMIZED
         names += _operands_of(inner, "DELETE_GLOBAL") if is_function else inner.co_names
     return names
+
+
+def sets_tested_in(code: CodeType) -> set[frozenset]:
+    """Return the constant sets that a code object has on the right of an `in`, and uses in no other way."""
+    steps = [step for step in disassemble(code).instructions if step.opname not in NO_OPS] if IS_KNOWN else []
+    loads = [(step.argval, after.opname) for step, after in itertools.pairwise(steps) if type(step.argval) is frozenset]
+    return {items for items, _ in loads} - {items for items, use in loads if use != "CONTAINS_OP"}
+
+
+def reads_exceptions(code: CodeType) -> bool:
+    """Return whether the code may get hold of an exception that is raised, by `except ... as` or as an `__exit__`."""
+    if not IS_KNOWN or code.co_name in ("__exit__", "__aexit__"):
+        return True
+    if not code.co_exceptiontable:
+        return False
+    steps = [step.opname for step in disassemble(code).instructions if step.opname not in NO_OPS]
+    matches = [number for number, name in enumerate(steps) if name in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH")]
+    return any(steps[number + 2] != "POP_TOP" for number in matches)  # after the jump to the next clause
 
 
 class IdentityTests(NamedTuple):

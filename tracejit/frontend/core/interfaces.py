@@ -18,7 +18,7 @@ class Semantics(NamedTuple):
     derivatives: Registry  # the tangent rule of each function that runs as a library step
     array_methods: SpecialMethods
     number_methods: SpecialMethods
-    text_of: Callable[..., str]  # text_of(function, frame, stand_in, *args) is `str`, `repr` or `format` in `frame`
+    text_of: Callable[..., Any]  # see `effects/output.py`
     is_in_loop: Callable[[Any, bool], bool]  # see `rolling/noticing.py`
 
 

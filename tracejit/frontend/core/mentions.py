@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from types import CodeType
 
-from tracejit.frontend.core.bytecode import deletes_attributes
+from tracejit.frontend.core.bytecode import deletes_attributes, reads_exceptions
 
 _WORD = re.compile(r"\w+")
 _LONGEST_PATH = 200  # of a string that may spell out attributes, as those of `attrgetter` and `format` do
 
 ANY = "*"  # in place of a name that cannot be told
 DELETING = ("delattr", "__delattr__")  # a `del` of an attribute counts as the first
+CATCHING = ("except as", "push")  # `except ... as` counts as the first, and `ExitStack.push` hands an exception on
 # Code that names one of these may read any attribute.
 EVERYTHING = ("__dict__", "__dir__", "__getstate__", "__reduce__", "__reduce_ex__", "dir", "vars")
 
@@ -28,6 +29,8 @@ def names_used_by(code: CodeType) -> frozenset[str]:
     names, pending = set(code.co_names), list(code.co_consts)
     if deletes_attributes(code):
         names.add("delattr")
+    if reads_exceptions(code):
+        names.add(CATCHING[0])
     while pending:
         constant = pending.pop()
         if type(constant) is CodeType:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tracejit.errors import is_user_file
 from tracejit.frontend.core.interfaces import SpecialMethods
+from tracejit.frontend.core.text_flow import is_applying_percent
 from tracejit.frontend.core.trace import active_trace
 
 
@@ -29,6 +30,19 @@ def text_method(function: Callable[..., str], plain: Callable[..., str]) -> Any:
         if trace is None or (trace.depth and not is_user_file(frame.f_code.co_filename)):
             return plain(self, *args)
         return trace.semantics.text_of(function, frame, self, *args)
+
+    return method
+
+
+def conversion(function: type) -> Any:
+    """Return the method behind `float` or `int`, which a string's `%` uses only in order to make text."""
+    name = function.__name__
+
+    def method(self: Any) -> Any:
+        trace, frame = active_trace.get(), sys._getframe(1)
+        if trace is not None and not trace.depth and is_applying_percent(frame):
+            return trace.semantics.text_of(function, frame, self)
+        return self._methods[name](self)
 
     return method
 
@@ -55,7 +69,8 @@ class OperatorMixin:
     __rshift__, __rrshift__ = special("rshift"), special("rrshift")
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(special, ("lt", "le", "gt", "ge", "eq", "ne"))
     __neg__, __pos__, __abs__, __invert__, __round__ = map(special, ("neg", "pos", "abs", "invert", "round"))
-    __bool__, __int__, __index__, __float__, __complex__ = map(special, ("bool", "int", "index", "float", "complex"))
+    __bool__, __index__, __complex__ = map(special, ("bool", "index", "complex"))
+    __int__, __float__ = conversion(int), conversion(float)
     __array__, __array_ufunc__, __array_function__ = map(special, ("array", "array_ufunc", "array_function"))
     __copy__, __deepcopy__, __reduce_ex__ = map(special, ("copy", "deepcopy", "reduce_ex"))
     __getitem__ = special("getitem")

@@ -1,6 +1,7 @@
 """Printing, logging, warnings and progress bars. They are recorded, and replayed after the call with its values.
 
 The text of a traced value is a marker until then, so it is given only to code that is seen never to read it.
+A text that is only the message of an error needs no marker, since a call that raises is run again with the real one.
 """
 
 from __future__ import annotations
@@ -23,15 +24,18 @@ import numpy as np
 from tracejit.errors import Source, is_user_file, user_source
 from tracejit.frontend.core.effect import Effect, Spell
 from tracejit.frontend.core.facade import Facade
+from tracejit.frontend.core.mentions import CATCHING
 from tracejit.frontend.core.numbers import Number
 from tracejit.frontend.core.poison import Poison
-from tracejit.frontend.core.text_flow import TEXT_TYPES, percent_templates, text_only_reaches
+from tracejit.frontend.core.text_flow import TEXT_TYPES, Sink, is_being_raised, percent_templates, sinks_of
 from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refusal, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.effects.clocks import CLOCKS, Reading
 from tracejit.frontend.effects.journal import is_dry_running
 from tracejit.frontend.library.filters import filtered, may_raise
 from tracejit.frontend.library.patterns import is_plain
+from tracejit.frontend.library.purity import module_of, parameter_names
+from tracejit.frontend.library.replacement import Replacement, replaced_by
 from tracejit.frontend.operands import specimen
 from tracejit.frontend.scalars.choices import Choice, copied, give_up, sides_of
 
@@ -66,12 +70,17 @@ def _snapshot(x: Any) -> Any:
     return x
 
 
-def _is_output_sink(x: Any) -> bool:
+def _sink(x: Any, place: int | str) -> Sink | None:
+    """Return the sink that a function is for one of its arguments, or that a frame's code is for what it is given."""
     if type(x) is types.BuiltinMethodType and x.__name__ == "append" and type(x.__self__) is not Appended:
         current_trace().effect(Output).text_lists.append(x.__self__)
-    elif type(x) is types.BuiltinMethodType:
-        return x.__name__ == "append"
-    return x in OUTPUT_SINKS if type(x) is types.CodeType else type(x) is OutputSink
+        return None
+    if type(x) is Replacement and module_of(assertion := replaced_by(x)).startswith("numpy.testing"):
+        name = dict[Any, Any](enumerate(parameter_names(assertion))).get(place, place)
+        return Sink.ERROR if name in ("err_msg", "msg") else None
+    is_append = type(x) is types.BuiltinMethodType and x.__name__ == "append"
+    is_output = x in OUTPUT_SINKS if type(x) is types.CodeType else type(x) is OutputSink
+    return Sink.OUTPUT if is_append or is_output else None
 
 
 def _sample(x: Any) -> Any:
@@ -95,35 +104,56 @@ def _marker(function: Callable[..., str], *args: Any) -> str:
     return f"<tracejit:{_STAMP}\t{len(texts) - 1}>"
 
 
-def _text_now(function: Callable[..., str], x: Any, *args: Any) -> str:
+def _value_now(x: Any, is_harmless: bool = False) -> Any:
+    """Return what a stand-in is on this call, to be made text. Unless that is harmless, it is guarded or refused."""
+    trace = current_trace()
+    if type(x) is tuple:
+        return tuple(_value_now(item, is_harmless) for item in x)
+    if type(x) is dict:
+        return {key: _value_now(item, is_harmless) for key, item in x.items()}
     if type(x) is Number:
-        return function(x.pin(), *args)
+        return x.current if is_harmless else x.pin()
     if type(x) is Choice:
         give_up(x)
     if type(x) is Reading:
         return x.real  # any attribute is refused
-    trace = current_trace()
+    if type(x) is not Tracer:
+        return x
     if x.known and x.python_type is np.ndarray:
         constant = trace.guard_function.constant
         trace.guard_function.require(f"{constant(np.get_printoptions)}() == {constant(np.get_printoptions())}")
-    if x.known or (x.dtype.kind in "biu" and x.size == 1):
-        return function(run_operation("format", x.concrete, "formatting"), *args)
-    # It is refused only if the function goes on to return. This may be the message of an error.
-    trace.verdict.late_refusal = trace.verdict.late_refusal or refusal(
-        "the text of a traced value can be printed, logged or returned, but not read. Keep the value itself.",
-        is_opaque=True,
-    )
+    if x.known or (x.dtype.kind in "biu" and x.size == 1 and not is_harmless):
+        return run_operation("format", x.concrete, "formatting")
+    if trace.loops.scopes:
+        trace.require_no_region("the text of a traced value")
+    if not is_harmless:  # it is refused only if the function goes on to return. This may be the message of an error
+        trace.verdict.late_refusal = trace.verdict.late_refusal or refusal(
+            "the text of a traced value can be printed, logged or returned, but not read. Keep the value itself.",
+            is_opaque=True,
+        )
     array = trace.actual(run_operation("format", x.read))
-    return function(array if issubclass(x.python_type, type(array)) else x.python_type(array[()]), *args)
+    return array if issubclass(x.python_type, type(array)) else x.python_type(array[()])  # type: ignore[call-arg]
 
 
-def text_of(function: Callable[..., str], frame: types.FrameType, x: Any, *args: Any) -> str:
-    """Return `str`, `repr` or `format` of a stand-in: a marker if `frame` only outputs it, or else the real text."""
+def _text_in(frame: types.FrameType, function: Callable[..., Any], args: tuple, is_whole: bool = False) -> Any:
+    """Return function(*args), which makes text of stand-ins, as truly as the code that is running in `frame` needs."""
+    trace = current_trace()
+    sinks = Sink.OUTPUT if frame.f_code in OUTPUT_SINKS else sinks_of(frame, _sink, is_whole)
+    if sinks is None or (Sink.OUTPUT in sinks and isinstance(function, type) and function is not str):
+        return function(*_value_now(args))
+    if Sink.ERROR in sinks:
+        if is_being_raised(frame) or not trace.effect(Output).may_put_off_message(Sink.HANDLER in sinks):
+            return function(*_value_now(args))
+        if trace.options.single_use and not trace.loops.scopes:  # a rolled loop that raises is traced again, unrolled
+            return function(*_value_now(args, is_harmless=True))
+    return _marker(function, *args) if Sink.OUTPUT in sinks else function(*_sample(args))
+
+
+def text_of(function: Callable[..., Any], frame: types.FrameType, x: Any, *args: Any) -> Any:
+    """Return `str`, `repr` or `format` of a stand-in, or the `float` or `int` that `%` is about to make text of."""
     # The text of an array depends on NumPy's print options, which may change.
     is_constant = x.is_pinned if type(x) is Number else type(x) is Tracer and x.known and not x.ndim
-    if not is_constant and (frame.f_code in OUTPUT_SINKS or text_only_reaches(frame, _is_output_sink)):
-        return _marker(function, x, *args)
-    return _text_now(function, x, *args)
+    return function(_value_now(x), *args) if is_constant else _text_in(frame, function, (x, *args))
 
 
 class FormatString(str):
@@ -135,9 +165,7 @@ class FormatString(str):
         items = values if type(values) is tuple else values.values() if type(values) is dict else (values,)
         if active_trace.get() is None or not any(type(item) in _TRACED for item in items):
             return str.__mod__(self, values)
-        if text_only_reaches(sys._getframe(1), _is_output_sink, is_whole=True):
-            return _marker(operator.mod, str(self), values)
-        return str.__mod__(self, values)
+        return _text_in(sys._getframe(1), operator.mod, (str(self), values), is_whole=True)
 
 
 TEXT_TYPES.add(FormatString)
@@ -224,6 +252,25 @@ class Output(Effect):
         self.text_lists: list[Any] = []  # the lists that such a string would have been appended to
         self._calls: list[tuple[str, tuple, dict]] = []  # the guard function's expression for each function
         self.print = OutputSink(self._print)
+        self.has_false_messages = False  # an exception that traced code raises may lack its real message
+
+    def may_put_off_message(self, may_be_caught: bool) -> bool:
+        """Return whether this line may give an error's message another text than the real one.
+
+        If traced code turns out to have a handler that could read it, the call is traced again with the real text.
+        """
+        trace, source = self.trace, user_source("message")
+        if source in trace.options.eager:
+            return False
+
+        def give_up() -> None:
+            trace.verdict.misjudged.add(source)
+            refuse("a handler may read this message.", source)
+
+        if may_be_caught:
+            trace.mentions.when(CATCHING, give_up)
+        self.has_false_messages |= not trace.options.single_use
+        return True
 
     @property
     def count(self) -> int:

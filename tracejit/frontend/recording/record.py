@@ -278,6 +278,7 @@ def _raising(environment: Environment, error: BaseException, dry_run: DryRun | N
     if not trace.options.is_called:
         raise _located(error if is_real or isinstance(real, TraceError) else real)
     may_fail_sooner = bool(trace.tests.sites) and not trace.options.single_use  # in a check that has yet to be made
+    is_real = is_real and not environment.output.has_false_messages
     if is_real and not (may_fail_sooner or environment.has_effects()):
         raise _located(error)
     if not trace.options.single_use:

@@ -122,8 +122,12 @@ class Expressions(ast.NodeTransformer):
             operands = [thunk(self.visit(x)) for x in node.comparators]
             return hook("chain", self.visit(node.left), ast.Constant(tuple(names)), *operands)  # type: ignore[arg-type]
         match node:
-            case ast.Compare(ops=[ast.In() | ast.NotIn() as op], comparators=[ast.Tuple() | ast.List() as items]):
-                found = hook("is_among", self.visit(node.left), self.visit(items))
+            case ast.Compare(ops=[ast.In() | ast.NotIn() as op], comparators=[items]):
+                found = hook(
+                    "is_among" if isinstance(items, ast.Tuple | ast.List) else "is_in",
+                    self.visit(node.left),
+                    self.visit(items),
+                )
                 return found if isinstance(op, ast.In) else hook("negation", found)
         return self.generic_visit(node)
 

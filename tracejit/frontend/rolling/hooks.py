@@ -9,9 +9,11 @@ from functools import reduce
 from typing import Any
 
 from tracejit.errors import Source, user_source
+from tracejit.frontend.core.numbers import Number, compute
 from tracejit.frontend.core.poison import is_list_stand_in
 from tracejit.frontend.core.trace import current_trace
 from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.library.patterns import is_plain
 from tracejit.frontend.operands import as_value
 from tracejit.frontend.rolling.branches import Thunk, both_sides, choose, is_unknown, truth
 from tracejit.frontend.rolling.branches import negation as negation
@@ -22,6 +24,7 @@ from tracejit.frontend.rolling.patterns import MaybeBound, is_scalar
 from tracejit.frontend.rolling.places import Assigned as Assigned
 from tracejit.frontend.rolling.places import Place, cells_of, note, note_attribute
 from tracejit.frontend.rolling.walks import ENDLESS, Described, Walk, plain
+from tracejit.frontend.scalars.membership import traced_membership
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL
 
@@ -61,6 +64,14 @@ def is_among(x: Any, items: Any) -> Any:
     if not any(map(is_unknown, (x, *items))) or not all(map(is_scalar, (x, *items))):
         return x in items
     return reduce(operator.or_, [item is x or truth(item == x) for item in items], False)
+
+
+def is_in(x: Any, items: Any) -> Any:
+    """Return `x in items`, which needs no guard if that is a set."""
+    if type(x) is Number and type(items) in (set, frozenset) and all(map(is_plain, items)):
+        return compute(operator.contains, frozenset(items), x)
+    found = traced_membership(x, items) if is_unknown(x) and isinstance(items, set | frozenset) else None
+    return x in items if found is None else found
 
 
 def bound(x: Any) -> Any:

@@ -24,7 +24,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-from tracejit.frontend.core.bytecode import nested_code
+from tracejit.frontend.core.bytecode import NEVER_READS, nested_code
 from tracejit.frontend.rolling import hooks
 from tracejit.frontend.rolling.expressions import HOOKS, THUNK, Expressions, hook, load, thunk
 from tracejit.frontend.rolling.liveness import (
@@ -66,8 +66,8 @@ def _set(name: str, value: ast.expr | bool) -> ast.stmt:
     return ast.Assign([ast.Name(name, ast.Store())], ast.Constant(value) if isinstance(value, bool) else value)
 
 
-def _cells(names: Iterable[str]) -> ast.expr:
-    return thunk(ast.Tuple([*map(load, sorted(names))], ast.Load()))
+def _cells(names: Iterable[str], *parameters: str) -> ast.expr:
+    return thunk(ast.Tuple([*map(load, sorted(names))], ast.Load()), *parameters)
 
 
 def _placed(statements: list[ast.stmt], like: ast.AST) -> list[ast.stmt]:
@@ -152,9 +152,8 @@ class _FunctionRewriter:
         names = assigned(rewritten)
         names = (names & self._variables) | {name for name in names if name[0] == "."} | self._assigned_elsewhere
         kept = names & (live | self._always_live | flags)
-        return hook(
-            "Assigned", _cells(kept - self._unsure), _cells(kept & self._unsure), _cells(names - kept - {_SIDE})
-        )
+        dead = _cells(names - kept - {_SIDE}, NEVER_READS)
+        return hook("Assigned", _cells(kept - self._unsure), _cells(kept & self._unsure), dead)
 
     def _block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
         rewritten: list[ast.stmt] = []
