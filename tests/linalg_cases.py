@@ -1,4 +1,4 @@
-"""The table's rows for dense, banded and sparse linear algebra. `test_linalg_table.py` checks their derivatives."""
+"""The table's rows for dense, banded and sparse linear algebra. `test_library_table.py` checks their derivatives."""
 
 import numpy as np
 from numpy import linalg

@@ -11,11 +11,11 @@ import scipy.special
 
 import tracejit  # noqa: F401 (registers the functions)
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.numpy_api import densities, special
+from tracejit.frontend.numpy_api import densities, families, polynomials, special
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.methods import ARRAY_ATTRIBUTES
 from tracejit.frontend.numpy_api.reductions import COMBINES
-from tracejit.frontend.numpy_api.tables import DERIVATIVES, FUNCTIONS
+from tracejit.frontend.numpy_api.tables import DERIVATIVES, FUNCTIONS, SCIPY_FUNCTIONS
 from tracejit.frontend.numpy_api.ufuncs import UFUNCS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/reference/numpy.md"
@@ -45,10 +45,17 @@ def name_of(function: Any) -> str | None:
     """As it is reached from `np`, or by its full name. None for a helper of our own."""
     if isinstance(function, str):
         return function.removeprefix("numpy.")
+    if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
+        return f"{ufunc.__name__}.{function.__name__}"
     for prefix, module in (("", np), ("linalg.", np.linalg), ("fft.", np.fft), ("", np.lib.stride_tricks)):
         if getattr(module, function.__name__, None) is function:
             return prefix + function.__name__
     return None
+
+
+def within(module: str, names: Iterable[Any]) -> list[str]:
+    """Return the rest of each full name that begins with a module's."""
+    return [name.removeprefix(f"{module}.") for name in names if str(name).startswith(f"{module}.")]
 
 
 def table(rows: dict[str, Iterable[str | None]]) -> str:
@@ -74,20 +81,35 @@ def compiled() -> dict[str, Iterable[str | None]]:
         "Ufuncs": ours,
         "Ufuncs with `.reduce` and `.accumulate`": [ufunc.__name__ for ufunc in COMBINES],
         **rows,
-        "`scipy.special`": (theirs | special._FUNCTIONS.keys()) - special.SLOPES.keys() - {"polygamma"},
+        "`scipy.special`": (theirs | {*within("scipy.special", SCIPY_FUNCTIONS)}) - {*special.SLOPES, "polygamma"},
+        "`scipy.integrate`": within("scipy.integrate", SCIPY_FUNCTIONS),
+        "`scipy.optimize`": within("scipy.optimize", SCIPY_FUNCTIONS),
+        "`np.polynomial`, for each of its six bases": [
+            name.replace("cheb", "*") for name in (f.__name__ for f in polynomials.implements) if "cheb" in name
+        ],
         "`scipy.stats.norm`": densities.NORMAL,
         "Methods and attributes": [name for name in dir(np.ndarray) if name[0] != "_" and name in attributes],
     }
 
 
 def differentiable_steps() -> dict[str, Iterable[str | None]]:
-    names = [name for name in map(name_of, DERIVATIVES) if name]
-    methods = {name for name in names if name.startswith("scipy.stats.")}
+    names = [name for name in map(name_of, DERIVATIVES) if name and name not in SCIPY_FUNCTIONS]
+    packages = sorted({name.split(".")[1] for name in names if name.startswith("scipy.")})
+    rows: dict[str, Any] = {f"`scipy.{package}`": within(f"scipy.{package}", names) for package in packages}
+    compiled_ufuncs = special.SPECIAL_UFUNCS.keys() - special.SLOPES.keys() | {"erf", "erfc"}
+    rows["`scipy.special`"] = {*rows["`scipy.special`"], "polygamma"} - compiled_ufuncs
+    methods = [name for name in rows["`scipy.stats`"] if "." in name]
+    rows["`scipy.stats`"] = {*rows["`scipy.stats`"]} - {*methods}
+    univariate = {*families.CONTINUOUS, *families.DISCRETE}
     return {
         "NumPy": [name for name in names if not name.startswith("scipy.")],
-        "SciPy": [name.removeprefix("scipy.") for name in names if name.startswith("scipy.") and name not in methods],
-        "`scipy.stats`, the density or mass and its logarithm": [name.split(".")[2] for name in methods],
-        "`scipy.special`": [*special.SLOPES, "polygamma"],
+        "`np.polynomial`": ["*der", "*int", "polyvalfromroots"],
+        **rows,
+        "`scipy.stats`: the density or mass, `cdf`, `sf`, their logarithms, `ppf` and `isf`": {
+            *univariate,
+            "loguniform",
+        },
+        "`scipy.stats`: the density or mass and its logarithm": {name.split(".")[0] for name in methods} - univariate,
     }
 
 

@@ -34,6 +34,7 @@ _LEFT = {
         "_solve_tangent": "frontend.numpy_api.linalg.systems:_tangent",
         "_solve_transposed": "frontend.numpy_api.linalg.systems:_cotangent",
         "adjugate_of": "frontend.numpy_api.linalg.determinants:_Adjugate",
+        "solution": "frontend.library.linalg",
     },
 }
 

@@ -107,8 +107,8 @@ def test_a_residual_that_is_the_result_follows_the_rule_too():
 
 
 def test_the_forward_rule_gives_the_value_and_needs_no_derivative():
-    opaque = with_rule(np.sin, lambda x: (scipy.special.zeta(x * x + 2), x), lambda x, g: (g * x,))
-    assert_same(value_and_grad(total(opaque))(X), (scipy.special.zeta(X * X + 2).sum(), X))
+    opaque = with_rule(np.sin, lambda x: (scipy.special.ber(x * x + 2), x), lambda x, g: (g * x,))
+    assert_same(value_and_grad(total(opaque))(X), (scipy.special.ber(X * X + 2).sum(), X))
     assert_same(hessian(total(opaque))(X), np.eye(3))
 
 

@@ -65,9 +65,9 @@ def test_mistakes_in_jvp(args, tangents, error, message):
 @on_interpreter
 def test_an_unknown_derivative_raises_only_where_it_is_needed():
     for derivative in (lambda f: jvp(f, (X,), (V,))), (lambda f: jacobian(f)(X)), (lambda f: hessian(f)(X)):
-        with pytest.raises(TraceError, match="zeta` has no derivative"):
-            derivative(lambda x: np.tile(scipy.special.zeta(x * x + 2), 2))
-        derivative(lambda x: np.where(scipy.special.zeta(x * x + 2) > 1, x, 0))
+        with pytest.raises(TraceError, match="ber` has no derivative"):
+            derivative(lambda x: np.tile(scipy.special.ber(x * x + 2), 2))
+        derivative(lambda x: np.where(scipy.special.ber(x * x + 2) > 1, x, 0))
 
 
 @on_interpreter

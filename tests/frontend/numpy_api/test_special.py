@@ -95,18 +95,10 @@ def test_the_rest_run_in_scipy(device):
     check(rest, 3 * normal(7), np.arange(7), device=device, exact=True)
 
 
-UNARY = (
-    "expit logit log_expit erf erfc ndtr entr softplus gammaln loggamma gamma rgamma digamma erfcx erfinv erfcinv "
-    "ndtri log_ndtr dawsn expi exp1 j0 j1 y0 y1 i0 i1 i0e i1e k0 k1 logsumexp softmax log_softmax"
-).split()
+UNARY = "expit logit log_expit erf erfc ndtr entr softplus logsumexp softmax log_softmax".split()
 DIFFERENTIABLE = {
     **{name: getattr(special, name) for name in UNARY},
-    **{
-        name: lambda x, name=name: getattr(special, name)(x, x[::-1] ** 2)
-        for name in "xlogy xlog1py huber betaln beta rel_entr kl_div".split()
-    },
-    **{name: lambda x, name=name: getattr(special, name)(1.5, x) for name in "gammainc gammaincc jv yv iv kv".split()},
-    "betainc": lambda x: special.betainc(2, 1.5, x),
+    **{name: lambda x, name=name: getattr(special, name)(x, x[::-1] ** 2) for name in ("xlogy", "xlog1py", "huber")},
     "polygamma": lambda x: special.polygamma(1, x),
     "weighted": lambda x: special.logsumexp(x, b=x - 0.1),
     "bits": lambda x: np.modf(-3 * x)[0] + np.frexp(x)[0] + np.ldexp(x, 3) + np.nextafter(x, 0) + np.divmod(x, 0.3)[1],
@@ -129,7 +121,7 @@ def test_first_and_second_derivatives(name):
             np.testing.assert_allclose(function(x), expected, 1e-6, 1e-8)
 
 
-@pytest.mark.parametrize("function", [special.spence, lambda x: special.gammainc(x, 2.0)])
+@pytest.mark.parametrize("function", [special.ber, lambda x: special.kv(x, 2.0)])
 def test_a_missing_derivative_raises(function):
     with pytest.raises(tracejit.TraceError, match="no derivative"):
         tracejit.grad(lambda x: function(x).sum())(np.array([0.5, 1.5]))

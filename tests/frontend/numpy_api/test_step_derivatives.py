@@ -184,7 +184,7 @@ def test_the_values_of_a_sparse_matrix_have_no_derivative():
 
 def test_a_step_whose_derivative_is_not_needed_may_have_none():
     def loss(x):
-        return np.where(x > np.nanmedian(x), x, 0).sum() + x[np.argsort(x)[0]]
+        return np.where(x > np.quantile(x, 0.5, method="inverted_cdf"), x, 0).sum() + x[np.argsort(x)[0]]
 
     assert_same(grad(loss)(np.array([3.0, 1.0, 2.0])), np.array([1.0, 1.0, 0.0]))
 

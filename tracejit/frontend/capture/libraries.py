@@ -28,10 +28,9 @@ from tracejit.frontend.library.filters import FILTERING
 from tracejit.frontend.library.generators import shared_generators
 from tracejit.frontend.library.known import Home
 from tracejit.frontend.library.replacement import Replacement, replaced_by
-from tracejit.frontend.numpy_api import rosenbrock
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.creation import convert_scalar
-from tracejit.frontend.numpy_api.special import recognise
+from tracejit.frontend.numpy_api.tables import SCIPY_FUNCTIONS
 from tracejit.frontend.operands import as_array, traced_within
 from tracejit.frontend.scalars import choices
 from tracejit.ir.dtypes import bfloat16_type
@@ -118,9 +117,8 @@ def _stand_in(environment: Environment, member: Any, home: Home, judged: Any) ->
             implements(judged)(partial(convert_scalar, judged))  # ml_dtypes may be loaded after this package
         refuse_impure_methods(environment.trace, member)
         return member
-    if home.package == "scipy":
-        recognise(member)
-        rosenbrock.recognise(member)
+    if str(home) in SCIPY_FUNCTIONS and member not in implements:
+        implements(member)(SCIPY_FUNCTIONS[str(home)])
     return _dispatched(member)
 
 

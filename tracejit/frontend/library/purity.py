@@ -67,6 +67,11 @@ def takes_lengths(function: Callable[..., Any]) -> bool:
     return bool(harmless_arguments(function)) and getattr(function, "__name__", "").rstrip("2n").endswith("fft")
 
 
+def only_asks_to_write(function: Callable[..., Any]) -> bool:
+    """Return whether a function rejects a read-only array that it never writes to."""
+    return module_of(function).startswith("scipy.signal") and function.__name__ in ("sosfilt", "sosfiltfilt")
+
+
 def may_overwrite(function: Callable[..., Any], args: tuple, kwargs: dict) -> bool:
     """Return whether a call may write to an operand unnoticed.
 

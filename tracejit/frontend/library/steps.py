@@ -231,8 +231,10 @@ def call_step(
         trace.require_no_region(f"a call to `{name}` that fails")
     if not draws and _spells_floats(name, taken.values, trial):
         refuse_opaque(f"`{name}` turns floats into bits or text, which would hide their derivative. {ADVICE}")
-    copied = [copy._replace(is_written=copy.number in trial.written) for copy in layouts]
-    call = call._replace(copied=tuple(copy for copy in copied if copy.is_written or reads_layout))
+    copied = [copy for copy in layouts if copy.number in trial.written or reads_layout]
+    if purity.only_asks_to_write(function):
+        trial = trial._replace(written=(), contents=trial.contents[: len(trial.leaves)])
+    call = call._replace(copied=tuple(copy._replace(is_written=copy.number in trial.written) for copy in copied))
     if draws:  # what it has picked this time says nothing of the next
         trial = trial._replace(bases=[bases and [copy.number for copy in layouts] for bases in trial.bases])
     if name not in _RETURN_THEIR_ARGUMENT:
@@ -351,6 +353,8 @@ def _rule_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
     rules = current_trace().semantics.derivatives
     if type(function).__name__ == "fortran":  # a routine of LAPACK, whose name has a first letter for its dtype
         return rules.get(f"scipy.linalg.lapack.?{function.__name__.split()[-1][1:]}")
+    if isinstance(function, np.ufunc) and not package:  # NumPy's own name their module
+        package = "scipy.special"
     return rules.get(function) or rules.get(f"{package}.{getattr(function, '__name__', '')}")
 
 

@@ -1,9 +1,11 @@
-"""Densities of `scipy.stats`. The normal distribution is compiled; the others are library steps with derivatives."""
+"""The distribution functions of `scipy.stats`.
+
+Most of the normal distribution's are compiled. All others are library steps, whose derivatives follow from `families`.
+"""
 
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,33 +14,26 @@ import numpy as np
 
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
-from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.tangents import NoDerivative, require_options
+from tracejit.frontend.numpy_api.derivatives import tangent_through, weighted
+from tracejit.frontend.numpy_api.families import CONTINUOUS, DISCRETE, StandardForm, special
 from tracejit.frontend.numpy_api.linalg.parts import mirrored
 from tracejit.frontend.numpy_api.linalg.systems import solved
-from tracejit.frontend.numpy_api.special_derivatives import NEAR_EDGE
-from tracejit.frontend.operands import as_array, as_value
-from tracejit.ir import ops
+from tracejit.frontend.numpy_api.matrices import counting
+from tracejit.frontend.operands import as_array
 
 derivative_of = Registry()
 
 _ROOT_TAU = math.sqrt(math.tau)
 
-
-def _special(name: str, *operands: Any) -> Any:
-    return getattr(sys.modules["scipy.special"], name)(*operands)
-
-
-_psi, _gammaln = partial(_special, "psi"), partial(_special, "gammaln")
-
 # By method: a function of the standardised point and the scale.
 NORMAL: dict[str, Callable[[Any, Any], Any]] = {
     "pdf": lambda z, scale: np.exp(-(z * z) / 2) / _ROOT_TAU / scale,
     "logpdf": lambda z, scale: -(z * z) / 2 - math.log(_ROOT_TAU) - np.log(scale),
-    "cdf": lambda z, scale: _special("ndtr", z),
-    "sf": lambda z, scale: _special("ndtr", -z),
-    "logcdf": lambda z, scale: _special("log_ndtr", z),
-    "logsf": lambda z, scale: _special("log_ndtr", -z),
+    "cdf": lambda z, scale: special("ndtr", z),
+    "sf": lambda z, scale: special("ndtr", -z),
+    "logcdf": lambda z, scale: special("log_ndtr", z),
+    "logsf": lambda z, scale: special("log_ndtr", -z),
 }
 
 
@@ -58,113 +53,158 @@ def normal(method: str, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result.copy() if result.ndim > 1 else result if result.ndim else result[()]
 
 
-def _student(z: Any, df: Any) -> list[Any]:
-    pull = (1 + 1 / df) * z / (1 + z * z / df)
-    return [-pull, (_psi((df + 1) / 2) - _psi(df / 2) + (pull * z - 1) / df - np.log1p(z * z / df)) / 2]
+def _named(names: list[str], frozen: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
+    """Return the arguments of a method by name. The point is `x`, whatever the method calls it."""
+    args, kwargs = _unfrozen(frozen, args, {"x" if key in ("k", "q") else key: item for key, item in kwargs.items()})
+    return dict(zip(("x", *names), args)) | kwargs
 
 
-def _weighted(weight: Any, x: Any) -> Any:
-    """Return weight * x, which is 0 when the weight is, whatever x."""
-    shape = np.broadcast_shapes(np.shape(weight), np.shape(x))
-    return Tracer.holding(ops.scale(*[as_value(y, np.dtype(float), shape) for y in (weight, x)]))
+class _Evaluation:
+    """A call of a method of a family: its arguments in double precision, and their tangents."""
+
+    def __init__(self, name: str, d: Any, frozen: Any, args: tuple, kwargs: dict) -> None:
+        self.is_discrete, self._d = name in DISCRETE, d
+        self.family: StandardForm = (CONTINUOUS | DISCRETE)[name]
+        names = self.family.shapes.split()
+        self._given = {"loc": 0, "scale": 1} | _named([*names, "loc", "scale"], frozen, args, kwargs)
+        # These are values of their own, so that a function which closes over them holds them still.
+        self.x, self.loc, self.scale, *self.shapes = (
+            as_array(self._given[key], float) * 1 for key in ("x", "loc", "scale", *names)
+        )
+        # Whole numbers have no slope.
+        counts = ["x", "loc", *["n"] * (name != "nbinom")] if self.is_discrete else []
+        self.varying = [key for key, x in self._given.items() if d.varies(x) and key not in counts]
+        self.varying_shapes = [key for key in names if key in self.varying]
+        d.ignore(self._given)
+
+    def tangent(self, function: Callable[..., Any]) -> Any:
+        """Return the tangent of function(x, loc, scale, *shapes)."""
+
+        def of_varying(*values: Any) -> Any:
+            given = dict(zip(names, (self.x, self.loc, self.scale, *self.shapes)))
+            given |= {key: as_array(x, float) for key, x in zip(self.varying, values)}
+            return function(*given.values())
+
+        names = ["x", "loc", "scale", *self.family.shapes.split()]
+        return tangent_through(self._d, of_varying, *[self._given[key] for key in self.varying])
+
+    def standardized(self, x: Any, loc: Any, scale: Any) -> Any:
+        return np.floor(x - loc) if self.is_discrete else (x - loc) / scale
+
+    def is_inside(self, z: Any) -> Any:
+        """Return whether the distribution function may change at z."""
+        low, high = self.family.support(*self.shapes)
+        return (z >= low) & (z < high if self.is_discrete else z <= high) & np.isfinite(z)
+
+    def density(self, z: Any, *shapes: Any) -> Any:
+        usual = _exp_or_zero(self.family.logpdf(z, *shapes))
+        return usual if self.family.near_edge is None else np.where(*self.family.near_edge(z, *shapes), usual)
+
+    def change_by_shapes(self, z: Any) -> Any:
+        """Return the tangent of the distribution function at a fixed standardised point."""
+        family = self.family
+        if not self.varying_shapes:
+            return 0
+        if (cdf := family.cdf) is not None:
+            return self.tangent(lambda x, loc, scale, *shapes: cdf(z, *shapes))
+        if (tail := family.logcdf or family.logsf) is None:
+            raise NoDerivative(f"with respect to `{self.varying_shapes[0]}`")
+        change = self.tangent(lambda x, loc, scale, *shapes: _exp_or_zero(tail(z, *shapes)))
+        return change if family.logcdf else -change
 
 
-def _ratio(count: Any, x: Any) -> Any:
-    """Return the slope of count * log(x)."""
-    return _weighted(count, 1 / x)
+def _exp_or_zero(x: Any) -> Any:
+    """Return exp(x). Where that is zero so is its slope, even if that of x is infinite."""
+    return np.where(np.exp(x) > 0, np.exp(x), 0)
 
 
-def _power_slope(count: Any, x: Any) -> Any:
-    """Return the slope of x ** count."""
-    return _weighted(count, x ** (count - 1))
+def _density(is_log: bool, call: _Evaluation, result: Any) -> Any:
+    def density(x: Any, loc: Any, scale: Any, *shapes: Any) -> Any:
+        z = call.standardized(x, loc, scale)
+        low, high = call.family.support(*shapes)
+        is_inside = (z >= low) & (z <= high) & (z == x - loc if call.is_discrete else np.isfinite(z))
+        if is_log:
+            is_inside = is_inside if call.is_discrete else is_inside & (result != -math.inf)
+            return np.where(is_inside, call.family.logpdf(z, *shapes) - np.log(scale), 0)
+        return np.where(is_inside, call.density(z, *shapes) / scale, 0)
+
+    return call.tangent(density)
 
 
-def _beta(z: Any, a: Any, b: Any) -> list[Any]:
-    both = _psi(a + b)
-    return [_ratio(a - 1, z) - _ratio(b - 1, 1 - z), np.log(z) - _psi(a) + both, np.log1p(-z) - _psi(b) + both]
+def _probability(sign: int, is_log: bool, call: _Evaluation, result: Any) -> Any:
+    """Return the tangent of the distribution function, or with a `sign` of -1 of the survival function."""
+    family, z = call.family, call.standardized(call.x, call.loc, call.scale)
+    is_inside = call.is_inside(z) & (result != -math.inf)
+    if is_log and (tail := family.logcdf if sign > 0 else family.logsf) is not None:
+        change = call.tangent(lambda x, loc, scale, *shapes: tail(call.standardized(x, loc, scale), *shapes))
+        return np.where(is_inside, change, 0)
+    change = call.change_by_shapes(z)
+    change = change * np.exp(-result) if is_log and call.varying_shapes else change
+    if not call.is_discrete and {"x", "loc", "scale"}.intersection(call.varying):
+        slope = _exp_or_zero(family.logpdf(z, *call.shapes) - result) if is_log else call.density(z, *call.shapes)
+        change = change + slope * call.tangent(lambda x, loc, scale, *shapes: (x - loc) / scale)
+    return np.where(is_inside, sign * change, 0)
 
 
-# The names of the shape parameters, and the slopes of the standard form's logarithm in the point and in each of them.
-_CONTINUOUS: dict[str, tuple[tuple[str, ...], Callable[..., list[Any]]]] = {
-    "beta": (("a", "b"), _beta),
-    "cauchy": ((), lambda z: [-2 * z / (1 + z * z)]),
-    "expon": ((), lambda z: [-1.0]),
-    "gamma": (("a",), lambda z, a: [_ratio(a - 1, z) - 1, np.log(z) - _psi(a)]),
-    "laplace": ((), lambda z: [-np.sign(z)]),
-    "logistic": ((), lambda z: [-np.tanh(z / 2)]),
-    "lognorm": (("s",), lambda z, s: [-(np.log(z) / (s * s) + 1) / z, ((np.log(z) / s) ** 2 - 1) / s]),
-    "t": (("df",), _student),
-    "uniform": ((), lambda z: [0.0]),
-}
+def _quantile(sign: int, call: _Evaluation, result: Any) -> Any:
+    """Return the tangent of the point at which the distribution function, or the survival function, has some value."""
+    if call.is_discrete:
+        return np.zeros_like(result)
+    z = (result - call.loc) / call.scale
+    change = call.tangent(lambda q, loc, scale, *shapes: loc + weighted(scale, z))
+    slope = call.scale / call.density(z, *call.shapes)
+    if "x" in call.varying:
+        change = change + sign * slope * call.tangent(lambda q, *rest: q)
+    if call.varying_shapes:
+        # At 0 and 1 it is an end of the support.
+        low, high = (
+            call.tangent(lambda q, loc, scale, *shapes, n=n: call.family.support(*shapes)[n] * 1.0) for n in (0, 1)
+        )
+        at_end = call.scale * np.where((call.x == 0) == (sign > 0), low, high)
+        change = change + np.where((call.x == 0) | (call.x == 1), at_end, -slope * call.change_by_shapes(z))
+    return change
 
 
-def _gamma_edge(z: Any, a: Any) -> tuple[Any, Any]:
-    return (z >= 0) & (z < NEAR_EDGE), (_power_slope(a - 1, z) - z ** (a - 1)) * np.exp(-z - _gammaln(a))
+def _univariate(
+    method: Callable[..., Any], name: str, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    change = method(_Evaluation(name, d, frozen, args, kwargs), as_array(result, float))
+    return change * np.where(np.isnan(result), math.nan, 1)
 
 
-def _beta_edge(z: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    powers = _power_slope(a - 1, z) * (1 - z) ** (b - 1) - z ** (a - 1) * _power_slope(b - 1, 1 - z)
-    gap = np.minimum(z, 1 - z)
-    return (gap >= 0) & (gap * (a + b) < NEAR_EDGE), _weighted(powers, np.exp(-_special("betaln", a, b)))
+def _dirichlet(is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def logpdf(x: Any, alpha: Any) -> Any:
+        x, alpha = as_array(x, float), as_array(alpha, float)
+        if x.shape[0] < alpha.shape[0]:
+            x = np.concatenate([x, 1 - x.sum(0, keepdims=True)])
+        return (
+            weighted(alpha - 1, np.log(x.T)).T.sum(0)
+            + special("gammaln", alpha.sum())
+            - special("gammaln", alpha).sum()
+        )
+
+    given = _named(["alpha"], frozen, args, kwargs)
+    return tangent_through(d, logpdf, given["x"], given["alpha"]).reshape(result.shape) * (1 if is_log else result)
 
 
-# Where a density is a power of the distance from an edge, the slope of its logarithm is infinite or cancels to noise.
-# These say whether the point is that close, and give the slope of the standard density itself there.
-_EDGES: dict[str, Callable[..., tuple[Any, Any]]] = {"beta": _beta_edge, "gamma": _gamma_edge}
+def _multinomial(is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def logpmf(p: Any) -> Any:
+        # SciPy replaces the last probability by what the others leave, unless they add up to 1 already.
+        tolerance, p = 10 * np.finfo(np.result_type(as_array(p).dtype, 1.0)).eps, as_array(p, float)
+        lack = 1 - p.sum(-1, keepdims=True)
+        p = np.where((counting(p.shape[-1])[::-1] == 0) & (abs(lack) > tolerance), p + lack, p)
+        return np.where(counts > 0, counts * np.log(p), 0).sum(-1)
 
-
-def _binomial(k: Any, n: Any, p: Any) -> tuple[Any, ...]:
-    is_near, slope = _beta_edge(p, k + 1, n - k + 1)
-    return k <= n, _ratio(k, p) - _ratio(n - k, 1 - p), is_near, slope / (n + 1)
-
-
-# A mass has a slope only in its last parameter, since the others are whole numbers. Each function says whether the
-# point is within the upper bound, and gives the slope of the mass's logarithm, and then what an edge does.
-_DISCRETE: dict[str, tuple[tuple[str, ...], Callable[..., tuple[Any, ...]]]] = {
-    "bernoulli": (("p",), lambda k, p: _binomial(k, as_array(1.0), p)),
-    "binom": (("n", "p"), _binomial),
-    "poisson": (("mu",), lambda k, mu: (True, _ratio(k, mu) - 1, *_gamma_edge(mu, k + 1))),
-}
-
-
-def _named(shapes: tuple[str, ...], frozen: Any, args: tuple, kwargs: dict) -> list[Any]:
-    """Return the point, the shape parameters, the location and the scale."""
-    args, kwargs = _unfrozen(frozen, args, {"x" if key == "k" else key: item for key, item in kwargs.items()})
-    names = ("x", *shapes, "loc", "scale")
-    given = {"loc": 0, "scale": 1} | dict(zip(names, args)) | kwargs
-    return [given[key] for key in names]
-
-
-def _density(name: str, is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
-    shapes, slopes = _CONTINUOUS[name]
-    given = _named(shapes, frozen, args, kwargs)
-    (x, *parameters, loc, scale), (dx, *changes, dloc, dscale) = [as_array(y, float) for y in given], map(d, given)
-    z = (x - loc) / scale
-    along, *others = slopes(z, *parameters)
-    inside, weight = result != (-math.inf if is_log else 0), 1.0 if is_log else result
-    along = weight * along
-    if name in _EDGES and not is_log:
-        is_near, at_edge = _EDGES[name](z, *parameters)
-        inside, along = inside | is_near, np.where(is_near, at_edge / scale, along)
-    change = (along * (dx - dloc) - (_weighted(z, along) + weight) * dscale) / scale
-    # Outside the support nothing changes, and the slopes may not exist.
-    return np.where(inside, change + sum(_weighted(weight, a) * b for a, b in zip(others, changes)), 0)
-
-
-def _mass(name: str, is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
-    shapes, slopes = _DISCRETE[name]
-    given = _named(shapes, frozen, args, kwargs)
-    x, *parameters, loc, _ = (as_array(y, float) for y in given)
-    k = x - loc
-    d.ignore(given)
-    is_bounded, of_logarithm, is_near, at_edge = slopes(k, *parameters)
-    slope = of_logarithm if is_log else np.where(is_near, at_edge, result * of_logarithm)
-    return np.where((k >= 0) & (k == np.floor(k)) & is_bounded, slope * d(given[-3]), 0)
+    given = _named(["n", "p"], frozen, args, kwargs)
+    d.ignore(given["x"], given["n"])
+    counts = as_array(given["x"], float)
+    change = tangent_through(d, logpmf, given["p"]) * (1 if is_log else result)
+    is_possible = np.all((counts >= 0) & (counts == np.floor(counts)), -1) & (counts.sum(-1) == as_array(given["n"]))
+    return np.where(is_possible, change, 0)
 
 
 def _multivariate(is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = _unfrozen(frozen, args, kwargs)
-    given = dict(zip(("x", "mean", "cov", "allow_singular"), args)) | kwargs
+    given = _named(["mean", "cov", "allow_singular"], frozen, args, kwargs)
     x, cov, mean = given["x"], given.get("cov", 1), given.get("mean")
     points, matrix, change = as_array(x, float), as_array(cov, float), d(cov)
     require_options(given, allow_singular=(False,))
@@ -181,9 +221,17 @@ def _multivariate(is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any,
     return moved.reshape(result.shape) * (1 if is_log else result)
 
 
-for _prefix in ("", "log"):
-    derivative_of(f"scipy.stats.multivariate_normal.{_prefix}pdf")(partial(_multivariate, bool(_prefix)))
-    for _name in _CONTINUOUS:
-        derivative_of(f"scipy.stats.{_name}.{_prefix}pdf")(partial(_density, _name, bool(_prefix)))
-    for _name in _DISCRETE:
-        derivative_of(f"scipy.stats.{_name}.{_prefix}pmf")(partial(_mass, _name, bool(_prefix)))
+for _prefix, _is_log in ("", False), ("log", True):
+    derivative_of(f"scipy.stats.multivariate_normal.{_prefix}pdf")(partial(_multivariate, _is_log))
+    derivative_of(f"scipy.stats.dirichlet.{_prefix}pdf")(partial(_dirichlet, _is_log))
+    derivative_of(f"scipy.stats.multinomial.{_prefix}pmf")(partial(_multinomial, _is_log))
+for _name in *CONTINUOUS, *DISCRETE:
+    _methods = {"ppf": partial(_quantile, 1), "isf": partial(_quantile, -1)}
+    for _prefix, _is_log in ("", False), ("log", True):
+        _methods[_prefix + ("pmf" if _name in DISCRETE else "pdf")] = partial(_density, _is_log)
+        _methods |= {
+            f"{_prefix}cdf": partial(_probability, 1, _is_log),
+            f"{_prefix}sf": partial(_probability, -1, _is_log),
+        }
+    for _method, _rule in _methods.items():
+        derivative_of(f"scipy.stats.{_name}.{_method}")(partial(_univariate, _rule, _name))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
-from tracejit.frontend.dispatch import implements
 from tracejit.frontend.operands import as_array
+
+implements = Registry()
 
 
 def _point(x: Any, is_vector: bool = False) -> Any:
@@ -25,11 +26,13 @@ def _summed(as_first: Any, as_second: Any) -> Any:
     return np.concatenate([as_first, nothing]) + np.concatenate([nothing, as_second])
 
 
+@implements("scipy.optimize.rosen")
 def rosen(x: Any) -> Any:
     x = _point(x)
     return np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2, axis=0)
 
 
+@implements("scipy.optimize.rosen_der")
 def rosen_der(x: Any) -> Any:
     x = _point(x)
     gaps = x[1:] - x[:-1] ** 2
@@ -42,20 +45,15 @@ def _bands(x: Any) -> tuple[Any, Any]:
     return _summed(1200 * x[:-1] ** 2 - 400 * x[1:] + 2, np.full_like(x[1:], 200)), -400 * x[:-1]
 
 
+@implements("scipy.optimize.rosen_hess")
 def rosen_hess(x: Any) -> Any:
     diagonal, beside = _bands(x)
     return np.diag(diagonal) + np.diag(beside, 1) + np.diag(beside, -1)
 
 
+@implements("scipy.optimize.rosen_hess_prod")
 def rosen_hess_prod(x: Any, p: Any) -> Any:
     diagonal, beside = _bands(x)
     if (p := as_array(p, diagonal.dtype)).shape != diagonal.shape:
         refuse("`rosen_hess_prod` of vectors of different shapes is left to SciPy.")
     return diagonal * p + _summed(beside * p[1:], beside * p[:-1])
-
-
-def recognise(function: Any) -> None:
-    """Register the traced form of one of these functions, now that traced code has reached it."""
-    for form in (rosen, rosen_der, rosen_hess, rosen_hess_prod):
-        if function is getattr(sys.modules.get("scipy.optimize"), form.__name__, None):
-            implements(function)(form)

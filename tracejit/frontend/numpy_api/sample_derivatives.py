@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
-from numpy.lib.stride_tricks import sliding_window_view
 
 from tracejit.frontend.core.extents import as_size
 from tracejit.frontend.core.registry import Registry
@@ -19,6 +18,7 @@ from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.device_forms import transform_form
 from tracejit.frontend.library.tangents import NoDerivative, require_fixed, require_options, require_real
 from tracejit.frontend.numpy_api.matrices import counting
+from tracejit.frontend.numpy_api.signals.linear_operators import correlated
 from tracejit.frontend.operands import as_array, as_value
 from tracejit.ir import ops
 from tracejit.ir.dtypes import part_dtype
@@ -26,6 +26,9 @@ from tracejit.ir.graph import BOOL, INT64, ArrayType, Node, Shape, Value
 from tracejit.ir.ops.library import DeviceForm, Library, Routine, Tangents
 
 derivative_of = Registry()
+
+# What `np.pad` calls each boundary of `convolve2d`.
+_BOUNDARIES = {"fill": "constant", "wrap": "wrap", "circular": "wrap", "symm": "symmetric", "symmetric": "symmetric"}
 
 
 @derivative_of(np.bincount)
@@ -40,28 +43,31 @@ def _unwrap(result: Any, d: Any, p: Any, *args: Any, **options: Any) -> Any:
     return d(p)
 
 
-def _convolved(a: Any, b: Any, starts: list[int], shape: Shape) -> Any:
-    """Return the box of the full convolution that has `shape` and begins at `starts`."""
-    image, taps = (a, b) if a.size >= b.size else (b, a)
-    padded = np.pad(image, [(extent - 1, extent - 1) for extent in taps.shape])
+def _convolved(starts: list[int], shape: Shape, padding: Any, a: Any, b: Any) -> Any:
+    """Return the box of the full convolution that has `shape` and begins at `starts`. `padding` continues `a`."""
+    image, taps = (a, b) if padding != "constant" or a.size >= b.size else (b, a)
+    padded = np.pad(image, [(extent - 1, extent - 1) for extent in taps.shape], padding)
     needed = tuple(slice(start, start + count + extent - 1) for start, count, extent in zip(starts, shape, taps.shape))
-    return np.tensordot(sliding_window_view(padded[needed], taps.shape), np.flip(taps), taps.ndim)
+    return correlated(padded[needed], np.flip(taps), tuple(range(taps.ndim)))
 
 
 def _filtered(name: str, result: Any, d: Any, in1: Any, in2: Any, mode: Any = None, *args: Any, **options: Any) -> Any:
     a, b, change = as_array(in1), as_array(in2), d(in2)
-    names = ("boundary", "fillvalue") if name.endswith("2d") else ("axes",) if name == "fftconvolve" else ()
-    require_options(dict(zip(names, args), **options), boundary=("fill",), fillvalue=(0,), axes=(None,))
+    names = ("boundary", "fillvalue") if name.endswith("2d") else ("axes",) if name[:2] in ("ff", "oa") else ()
+    given = dict(zip(names, args), **options)
+    require_options(given, boundary=tuple(_BOUNDARIES), fillvalue=(0,), axes=(None,))
     if not (result.ndim and result.size):
         raise NoDerivative("for scalars or empty arrays")
     if name.startswith("correlate"):
         b, change = np.flip(b).conj(), np.flip(change).conj()
     # Every mode keeps the middle of the full result. Where there are two middles, `correlate2d` takes the later.
     starts = [(m + n - 1 - kept + (name == "correlate2d")) // 2 for m, n, kept in zip(a.shape, b.shape, result.shape)]
-    return _convolved(d(in1), b, starts, result.shape) + _convolved(a, change, starts, result.shape)
+    padding = "constant" if mode == "valid" else _BOUNDARIES[given.get("boundary", "fill")]
+    convolved = partial(_convolved, starts, result.shape, padding)
+    return convolved(d(in1), b) + convolved(a, change)
 
 
-for _name in ("convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"):
+for _name in ("convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"):
     derivative_of(f"scipy.signal.{_name}")(partial(_filtered, _name))
 
 
@@ -167,7 +173,8 @@ def _same_on_cotangent(node: Node, cotangent: Value, position: int) -> Value:
     return node.op(cotangent)
 
 
-def _resized(x: Any, extents: dict[int, int]) -> Any:
+def resized(x: Any, extents: dict[int, int]) -> Any:
+    """Return an array with some axes cut, or padded with zeros, to these extents."""
     x = x[tuple(slice(extents.get(axis)) for axis in range(x.ndim))]
     return np.pad(x, [(0, extents.get(axis, extent) - extent) for axis, extent in enumerate(x.shape)])
 
@@ -186,17 +193,29 @@ def _transform(name: str, result: Any, d: Any, a: Any, *args: Any, **options: An
     if real and inverse:  # each frequency but the first and the highest stands for its mirror image too
         count = extents[halved] // 2 + 1
         weights = np.where(counting(count) * 2 % extents[halved], 2, 1).astype(np.float32)
-        change = _resized(change, {halved: count}) * weights.reshape(-1, *[1] * (change.ndim - 1 - halved))
+        change = resized(change, {halved: count}) * weights.reshape(-1, *[1] * (change.ndim - 1 - halved))
     elif real:
         extents[halved] = change.shape[halved] if sizes is None or sizes[-1] < 0 else sizes[-1]
-    z = as_value(_resized(change, extents), np.result_type(result.dtype, np.complex64))
+    z = as_value(resized(change, extents), np.result_type(result.dtype, np.complex64))
     op = Library("fft", Fourier(axes, inverse), (z.type,), _same_on_tangent, _same_on_cotangent, min(axes))
     power = {"ortho": 0.5, "forward": 1 - inverse}.get(given.get("norm"), inverse)  # type: ignore[arg-type]
     spectrum, points = Tracer.holding(op(z)), as_array(math.prod(extents.values()), float)
     if power:
         spectrum = spectrum / as_array(points if power == 1 else np.sqrt(points), part_dtype(z.dtype))
-    return spectrum.real if real and inverse else _resized(spectrum, {halved: result.shape[halved]})
+    return spectrum.real if real and inverse else resized(spectrum, {halved: result.shape[halved]})
 
 
+def _hermitian_transform(name: str, result: Any, d: Any, *args: Any, **options: Any) -> Any:
+    """Return the tangent of `hfft` and its relatives, which are the real transforms the other way with a conjugate."""
+    norm = args[3] if len(args) > 3 else options.get("norm")
+    options["norm"] = {"ortho": "ortho", "forward": "backward"}.get(norm, "forward")  # type: ignore[arg-type]
+    if name.startswith("i"):
+        return _transform(name.replace("ih", "r"), result, d, *args[:3], **options).conj()
+    return _transform(name.replace("h", "ir"), result, lambda x: d(x).conj(), *args[:3], **options)
+
+
+for _name in [f"{way}hfft{axes}" for way in ("", "i") for axes in ("", "2", "n")]:
+    _packages = ["scipy", "numpy"] if _name.endswith("t") else ["scipy"]
+    derivative_of(*[f"{package}.fft.{_name}" for package in _packages])(partial(_hermitian_transform, _name))
 for _name in [f"{way}{kind}fft{axes}" for way in ("", "i") for kind in ("", "r") for axes in ("", "2", "n")]:
     derivative_of(f"numpy.fft.{_name}", f"scipy.fft.{_name}")(partial(_transform, _name))

@@ -7,7 +7,6 @@ a derivative if `special_derivatives` has it.
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,14 +15,18 @@ import numpy as np
 
 from tracejit import migrations
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import implements
-from tracejit.frontend.numpy_api.special_derivatives import SLOPES, psi, step
-from tracejit.frontend.operands import as_array, is_weak, shape_of, specimen
+from tracejit.frontend.library.tangents import NoDerivative, require_options, require_real
+from tracejit.frontend.numpy_api.derivatives import by_composition, constant_option, held
+from tracejit.frontend.numpy_api.special_derivatives import SLOPES, psi, series_slope, step
+from tracejit.frontend.operands import as_array, as_value, is_weak, shape_of, specimen
 from tracejit.ir import ops
 from tracejit.ir.graph import Value
 from tracejit.ir.ops import apply, where
+
+implements, derivative_of = Registry(), Registry()
 
 
 def _exp(x: Value) -> Value:
@@ -74,8 +77,8 @@ def _huber(delta: Value, residual: Value) -> Value:
     return where(delta < 0, math.inf, where(size <= delta, 0.5 * residual * residual, delta * (size - 0.5 * delta)))
 
 
-def _ufunc(name: str, *operands: Value) -> Value:
-    if len({operand.dtype for operand in operands}) > 1 or operands[0].dtype.kind != "f":
+def _ufunc(name: str, *operands: Value) -> Any:
+    if len({x.dtype for x in operands if x.dtype.kind != "i"}) > 1 or operands[-1].dtype.kind != "f":
         refuse(f"`{name}` compiles only for real operands. Call it outside the function.")
     return step(name, *operands)
 
@@ -99,17 +102,12 @@ def _real(x: Any, name: str) -> Any:
     return x
 
 
-def _held(x: Any) -> Any:
-    """Return a shift that cancels, and so needs no derivative."""
-    x = as_array(x)
-    return Tracer.holding(apply("stop_gradient", x.read()), x.element_strides)
-
-
 def _finite_peak(x: Any, axis: Any) -> Any:
-    peak = _held(np.max(x, axis, keepdims=True))
+    peak = held(np.max(x, axis, keepdims=True))
     return np.where(np.isfinite(peak), peak, 0)
 
 
+@implements("scipy.special.logsumexp")
 def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
     given = [x if is_weak(x) else _real(x, "logsumexp") for x in ([a] if b is None else [a, b])]
     dtype = np.result_type(*map(specimen, given), 1.0)
@@ -137,18 +135,21 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, r
     return (result, np.sign(total)) if return_sign else result
 
 
+@implements("scipy.special.softmax")
 def softmax(x: Any, axis: Any = None) -> Any:
     x = _real(x, "softmax")
-    powers = np.exp(x - _held(np.max(x, axis, keepdims=True)))
+    powers = np.exp(x - held(np.max(x, axis, keepdims=True)))
     return powers / np.sum(powers, axis, keepdims=True)
 
 
+@implements("scipy.special.log_softmax")
 def log_softmax(x: Any, axis: Any = None) -> Any:
     x = _real(x, "log_softmax")
     gaps = x - _finite_peak(x, axis)
     return gaps - np.log(np.sum(np.exp(gaps), axis, keepdims=True))
 
 
+@implements("scipy.special.polygamma")
 def polygamma(n: int, x: Any) -> Any:
     if not isinstance(n, int) or n < 0 or (x := as_array(x)).dtype != np.float64:
         refuse("`polygamma` compiles for a fixed whole order and float64 values. Call it outside the function.")
@@ -157,18 +158,93 @@ def polygamma(n: int, x: Any) -> Any:
     return Tracer.holding(value if order else psi(x.read()), strides.compact(x.shape, x.element_strides))
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{function.__name__: function for function in (logsumexp, softmax, log_softmax, polygamma)},
-    "softplus": lambda x: np.logaddexp(0, x),
+implements("scipy.special.softplus")(lambda x: np.logaddexp(0, x))
+
+
+def _in_double(name: str, *operands: Any) -> Any:
+    """Return a function that `SLOPES` has, of real arrays that broadcast."""
+    require_real(*operands)
+    shape = ops.broadcast_shapes(*map(shape_of, operands))
+    return Tracer.holding(step(name, *[as_value(x, np.dtype(float), shape) for x in operands]))
+
+
+@derivative_of("scipy.special.polygamma")
+@by_composition
+def _polygamma(result: Any, n: Any, x: Any) -> Any:
+    n = held(as_array(n, float))
+    higher = (1 - 2 * ((n + 1) % 2)) * _in_double("gamma", n + 1) * _in_double("zeta", n + 1, x)
+    return np.where(n == 0, _in_double("psi", x), higher)
+
+
+@derivative_of("scipy.special.zeta")
+@by_composition
+def _zeta(result: Any, x: Any, q: Any = None) -> Any:
+    return _in_double("zeta", x, 1 if q is None else q)
+
+
+@derivative_of("scipy.special.multigammaln")
+@by_composition
+def _multigammaln(result: Any, a: Any, d: Any) -> Any:
+    return _in_double("gammaln", as_array(a)[..., None] - np.arange(constant_option("d", d)) / 2).sum(-1)
+
+
+@derivative_of("scipy.special.factorial")
+@by_composition
+def _factorial(result: Any, n: Any, exact: bool = False, extend: str = "zero") -> Any:
+    return np.where((as_array(n) >= 0) | (extend != "zero"), _in_double("gamma", as_array(n) + 1), 0)
+
+
+@derivative_of("scipy.special.comb")
+@by_composition
+def _combinations(result: Any, N: Any, k: Any, *, exact: bool = False, repetition: bool = False) -> Any:
+    return np.where(result != 0, _in_double("binom", as_array(N) + k - 1 if repetition else N, k), 0)
+
+
+def _spherical_bessel(name: str, result: Any, n: Any, z: Any, derivative: Any = False) -> Any:
+    require_options({"derivative": derivative}, derivative=(False,))
+    return _in_double(name, as_array(n).astype(int), z)
+
+
+for _name in "spherical_jn", "spherical_yn", "spherical_in", "spherical_kn":
+    derivative_of(f"scipy.special.{_name}")(by_composition(partial(_spherical_bessel, _name)))
+
+
+@derivative_of("scipy.special.lambertw")
+def _lambert(result: Any, d: Any, z: Any, *args: Any, **options: Any) -> Any:
+    d.ignore(args, options)
+    return d(z) * (np.exp(-result) / (1 + result))
+
+
+@derivative_of(np.i0)
+def _i0(result: Any, d: Any, x: Any) -> Any:
+    """Return the tangent of NumPy's Bessel function, which has to do without SciPy."""
+    return d(x) * Tracer.holding(series_slope("i0", (0,), as_value(x, np.dtype(float))))
+
+
+# The slopes that hold for complex numbers too, as slope(result, z).
+_COMPLEX_SLOPES: dict[str, Callable[[Any, Any], Any]] = {
+    "erf": lambda y, z: np.exp(-z * z) * (2 / math.sqrt(math.pi)),
+    "erfc": lambda y, z: np.exp(-z * z) * (-2 / math.sqrt(math.pi)),
+    "erfi": lambda y, z: np.exp(z * z) * (2 / math.sqrt(math.pi)),
+    "erfcx": lambda y, z: 2 * z * y - 2 / math.sqrt(math.pi),
+    "dawsn": lambda y, z: 1 - 2 * z * y,
+    "wofz": lambda y, z: 2j / math.sqrt(math.pi) - 2 * z * y,
+    "expi": lambda y, z: np.exp(z) / z,
+    "exp1": lambda y, z: -np.exp(-z) / z,
 }
 
 
-def recognise(function: Any) -> None:
-    """Register the implementation of one of SciPy's functions, now that traced code has reached it."""
-    name = getattr(function, "__name__", "")
-    is_known = name in _FUNCTIONS and function is getattr(sys.modules.get("scipy.special"), name, None)
-    if is_known and function not in implements:
-        implements(function)(_FUNCTIONS[name])
+def _other_form(name: str, result: Any, d: Any, *operands: Any, **options: Any) -> Any:
+    """Return the tangent of a ufunc that is traced in its usual form, for complex operands or with rarer options."""
+    if options:
+        raise NoDerivative(f"with `{next(iter(options))}`")
+    if name not in _COMPLEX_SLOPES:
+        raise NoDerivative(f"for {np.result_type(*[as_array(x).dtype for x in operands])}")
+    return d(operands[0]) * _COMPLEX_SLOPES[name](result, as_array(operands[0]))
+
+
+for _name in {*SPECIAL_UFUNCS, *_COMPLEX_SLOPES}:
+    derivative_of.setdefault(f"scipy.special.{_name}", partial(_other_form, _name))
 
 
 __getattr__ = migrations.finder(__name__)

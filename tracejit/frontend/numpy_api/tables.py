@@ -15,13 +15,18 @@ from tracejit.frontend.numpy_api import (
     masked_functions,
     matrices,
     padded_functions,
+    polynomials,
     products,
+    quadrature,
     record_arrays,
     reductions,
+    rosenbrock,
     sample_derivatives,
     shapes,
+    special,
     statistics,
     step_derivatives,
+    summary_derivatives,
     ufuncs,
     windows,
 )
@@ -34,6 +39,7 @@ from tracejit.frontend.numpy_api.linalg import (
     solves,
     spectra,
 )
+from tracejit.frontend.numpy_api.signals import cosine_transforms, image_filters, interpolation, time_series
 
 FUNCTIONS = Registry(
     array_api.implements,
@@ -46,6 +52,7 @@ FUNCTIONS = Registry(
     joining.implements,
     linear_algebra.implements,
     matrices.implements,
+    polynomials.implements,
     products.implements,
     record_arrays.implements,
     reductions.implements,
@@ -56,8 +63,18 @@ FUNCTIONS = Registry(
     masked_functions.implements,  # these two come last, since each wraps some of those before it
     padded_functions.implements,
 )
+# SciPy is never imported, so its functions are filed by name until traced code reaches them.
+SCIPY_FUNCTIONS = Registry(quadrature.implements, rosenbrock.implements, special.implements)
 DERIVATIVES = Registry(
     array_api.derivative_of,
+    cosine_transforms.derivative_of,
+    image_filters.derivative_of,
+    interpolation.derivative_of,
+    polynomials.derivative_of,
+    quadrature.derivative_of,
+    time_series.derivative_of,
+    special.derivative_of,
+    summary_derivatives.derivative_of,
     densities.derivative_of,
     determinants.derivative_of,
     banded.derivative_of,

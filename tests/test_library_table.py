@@ -1,19 +1,20 @@
-"""The rows for linear algebra, against finite differences of the libraries themselves.
+"""The rows for the functions of libraries, against finite differences of the libraries themselves.
 
-Their work is done by library steps, so each is traced once for all its derivatives, and only a sample is compiled.
+Library steps do most of their work, so each is traced once for all its derivatives, and only a sample is compiled.
 """
 
 import numpy as np
 import pytest
 
 from tests.linalg_cases import LINALG
+from tests.operator_cases import OPERATORS
 from tests.support import assert_same, interpreting, normal, strict
 from tests.test_operations import directions, inner, moved
 from tests.test_transform_table import of_data
 from tracejit import grad, jvp, value_and_grad, vmap
 
 STEP = 1e-5
-COMPILED = {"solve_banded", "cholesky_banded"}
+COMPILED = {"solve_banded", "cholesky_banded", "lfilter", "map_coordinates"}
 
 
 def loss_of(case):
@@ -23,7 +24,7 @@ def loss_of(case):
     return lambda x: np.sin(0.3 * np.concatenate(function(x), None) + 1) @ weights, point
 
 
-@pytest.mark.parametrize("case", LINALG, ids=str)
+@pytest.mark.parametrize("case", LINALG + OPERATORS, ids=str)
 def test_two_orders_both_ways_and_under_vmap(case):
     scalar, point = loss_of(case)
     direction = directions(point, 10)
@@ -47,7 +48,7 @@ def test_two_orders_both_ways_and_under_vmap(case):
         np.testing.assert_allclose(other, actual, rtol=1e-8, atol=1e-9 * abs(actual).max())
 
 
-@pytest.mark.parametrize("case", [case for case in LINALG if case.name in COMPILED], ids=str)
+@pytest.mark.parametrize("case", [case for case in LINALG + OPERATORS if case.name in COMPILED], ids=str)
 def test_compiled_gradient(case, device):
     scalar, point = loss_of(case)
     with interpreting():
