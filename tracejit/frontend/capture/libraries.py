@@ -19,7 +19,7 @@ import numpy as np
 from tracejit.frontend.capture.builtin_functions import REPLACEMENTS
 from tracejit.frontend.capture.holders import Change, Holder
 from tracejit.frontend.core.poison import contents_of, is_list_stand_in, untraceable
-from tracejit.frontend.core.trace import refuse_opaque, run_operation
+from tracejit.frontend.core.trace import current_trace, refuse_opaque, run_operation
 from tracejit.frontend.dispatch import dispatch, implements, refuse_impure_methods, registry_for
 from tracejit.frontend.effects.distributions import Distribution, is_distribution, is_frozen_distribution
 from tracejit.frontend.effects.draws import random_stand_in
@@ -67,7 +67,10 @@ def _dispatched(function: Callable[..., Any]) -> Replacement:
 
 
 def _signature(function: Any, **options: Any) -> Any:
-    """Return the signature of a library's function, by which portable code finds out which keywords it may pass."""
+    """Return a function's signature, by which portable code finds out which keywords it may pass."""
+    if type(function) is types.FunctionType and not options:  # a clone has these once they have been named
+        current_trace().mentions.add(("__annotations__", "__defaults__", "__kwdefaults__"))
+        return inspect.signature(function)
     if type(function) is not Replacement or options:
         refuse_opaque("the signature of this function cannot be compiled. Read it outside the function.")
     return inspect.signature(replaced_by(function))
