@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import scipy.optimize
 import scipy.special
 
 from tests import references
@@ -182,6 +183,9 @@ CASES = [
     discrete("invert", np.invert, real(37), kinds="iub"),
     discrete("signbit", np.signbit, real(37), kinds="f"),
     Case("arccosh", np.arccosh, Data((37,), 1.5, 3)),
+    Case("hfft", lambda x: np.fft.hfft(np.fft.ihfft(x, norm="ortho") ** 2, 5), real(2, 6)),
+    Case("unique", lambda x: np.unique(x), real(2, 3)),
+    Case("rosen", lambda x: (scipy.optimize.rosen(x), scipy.optimize.rosen_der(x)), real(5)),
     Case("erf", scipy.special.erf, real(37)),
     Case("erfc", scipy.special.erfc, real(37)),
     Case("nextafter", np.nextafter, real(37), real(37), exact=True),

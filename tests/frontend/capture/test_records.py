@@ -301,6 +301,21 @@ def test_a_loop_over_records_is_rolled():
     assert compiled.cache_info().misses == 2
 
 
+def test_python_does_the_rest_between_kernels():
+    def function(p):
+        x, made = p["x"], np.zeros(len(p), [("name", "U3"), ("twice", "f8")])
+        x += 1
+        p.sort(order="y")
+        made["name"] = p["name"]
+        made["twice"] = x * 2
+        return made, p[p["name"] != "0"]["y"].sum()
+
+    compiled = strict(function)
+    with interpreting():
+        for length in (5, 5, 6):
+            check(function, lambda: [table(DTYPES["mixed"], length)], compiled)  # noqa: B023
+
+
 def test_derivatives_pass_through_fields():
     def loss(w, p):
         made = np.zeros(len(p), p.dtype)

@@ -146,6 +146,20 @@ def test_a_loop_with_a_check_is_rolled():
             tracejit.grad(function)(np.array([99.0]), 400)
 
 
+def test_an_assertion_after_a_long_loop_compiles():
+    def checked(x):
+        for _ in range(3000):
+            x = np.sin(x) + 0.1
+        np.testing.assert_array_less(x.max(), 9, err_msg="largest is {}".format(x.max()))  # noqa: UP032
+        return x
+
+    compiled = strict(checked)
+    for x in np.eye(3):
+        assert_same(compiled(x), checked(x))
+    assert compiled.cache_info().misses == 1
+    assert [step.operation for step in compiled.explain(x).library_steps] == ["assert_array_less"]
+
+
 def test_a_message_may_outlive_its_loop():
     def function(x):
         for _ in range(400):

@@ -87,9 +87,9 @@ SMOOTH = {
     "linalg": _rows("""
         xp.linalg.cholesky(s + s.mT) ; xp.linalg.cholesky(s + s.mT, upper=True) ; xp.linalg.det(a) ; xp.linalg.inv(a)
         xp.linalg.eigh(s + s.mT).eigenvalues, xp.linalg.eigh(s + s.mT).eigenvectors ** 2 ; xp.linalg.eigvalsh(s + s.mT)
-        xp.linalg.pinv(x) ; xp.linalg.qr(x.T, mode="reduced")
+        xp.linalg.pinv(x, rtol=1e-3) ; xp.linalg.qr(x.T, mode="reduced")
         xp.linalg.slogdet(a).logabsdet ; xp.linalg.solve(s, x), xp.linalg.solve(s, v[:3])
-        [part ** 2 for part in xp.linalg.svd(x, full_matrices=False)] ; xp.linalg.svd(a).S ; xp.linalg.svdvals(a)
+        [part ** 2 for part in xp.linalg.svd(x, full_matrices=False)] ; xp.linalg.svd(x).S ; xp.linalg.svdvals(a)
         """),
     "fft": [
         *[f'xp.fft.{name}(x, n=6, axis=0, norm="ortho"), xp.fft.{name}(v)' for name in _TRANSFORMS.split()],
@@ -134,6 +134,6 @@ DISCRETE = {
         xp.unique_all(k), xp.unique_counts(k), xp.unique_inverse(k), xp.sort(xp.unique_values(k))
         xp.cumulative_sum(b, axis=0, include_initial=True), xp.cumulative_prod(xp.astype(k, xp.int8), axis=1)
         xp.linalg.matrix_rank(a, rtol=0.5), xp.linalg.slogdet(a).sign, xp.linalg.pinv(a, rtol=1e-3)
-        xp.linalg.qr(x.T, mode="complete").R, xp.linalg.svd(x).S
+        xp.linalg.qr(x.T, mode="complete").R
         """),
 }

@@ -129,9 +129,13 @@ def test_array_api_compat_is_traced_through(package):
         inside = xp.clip(xp.asarray(x, device=compat.device(x)), min=-0.5, max=0.5)
         return inside * xp.std(x, correction=1) + xp.sort(x, descending=True) + xp.sum(xp.unique_counts(x).values)
 
+    def factor(x):
+        return compat.array_namespace(x).linalg.cholesky(x @ x.T + np.eye(2), upper=True)
+
     with interpreting():
         function(normal(4))  # which fills its caches
         check_derivatives(function, function, normal(4))
+        check_derivatives(factor, factor, normal(2, 2))
 
 
 def test_opt_einsum_is_traced_through():

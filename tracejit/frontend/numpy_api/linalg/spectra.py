@@ -198,10 +198,11 @@ def singular_change(a: Any, da: Any) -> Any:
     return (u.conj() * (da @ adjoint(vh))).sum(-2).real
 
 
-def _singular_triples(triples: Any, da: Any, is_hermitian: bool = False) -> tuple[Any, Any, Any]:
+def _singular_triples(triples: Any, a: Any, da: Any, is_hermitian: bool = False) -> tuple[Any, Any, Any]:
     u, s, vh = triples
     if u.shape[-1] != vh.shape[-2]:  # the vectors beyond the rank are arbitrary
-        raise NoDerivative("with `full_matrices=True`")
+        refusal = NoDerivative("with `full_matrices=True`")
+        return refusal, singular_change(a, da), refusal
     v = adjoint(vh)
     right, left = da @ v, adjoint(da) @ u
     inner, gaps, row, column = adjoint(u) @ right, _reciprocal_gaps(s), s[..., None, :], s[..., :, None]
@@ -226,7 +227,8 @@ def _singular_triples(triples: Any, da: Any, is_hermitian: bool = False) -> tupl
 
 @derivative_of(singular_triples, np.linalg.svdvals, "scipy.linalg.svd", "scipy.linalg.svdvals")
 def _svd(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
-    return singular_change(as_array(a), d(a)) if type(result) is Tracer else _singular_triples(result, d(a))
+    a, da = as_array(a), d(a)
+    return singular_change(a, da) if type(result) is Tracer else _singular_triples(result, a, da)
 
 
 @derivative_of(np.linalg.svd)
@@ -235,4 +237,6 @@ def _numpy_svd(
 ) -> Any:
     require_fixed(hermitian=hermitian)
     matrix, change = (mirrored(x, True) if hermitian else x for x in (as_array(a), d(a)))
-    return singular_change(matrix, change) if type(result) is Tracer else _singular_triples(result, change, hermitian)
+    if type(result) is Tracer:
+        return singular_change(matrix, change)
+    return _singular_triples(result, matrix, change, hermitian)
