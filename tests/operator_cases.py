@@ -173,13 +173,14 @@ def special_function(name):
 
 
 SPECIAL_FUNCTIONS = [
-    *[special_function(name) for name in SLOPES if name != "gammasgn"],
-    row("gammasgn", lambda x: special.gammasgn(x) * x, real(3)),
+    *[special_function(name) for name in SLOPES if name not in ("gammasgn", "round")],
+    row("gammasgn and round", lambda x: special.gammasgn(x) * special.round(x) * x, real(3)),
     row("np.i0", np.i0, Data((5,), -4, 4)),
     row("riemann zeta", lambda x: special.zeta(x + [-4, -0.5, 3]), Data((3,), 0, 0.5)),
     row("multigammaln", lambda a: special.multigammaln(a + 1, 3), positive(3)),
     row("factorial and comb", lambda x: (special.factorial(x), special.comb(x + 3, x**2)), positive(3)),
     row("polygamma", lambda x: special.polygamma([[0], [1]], x), positive(3)),
+    row("sph_harm_y", lambda x: special.sph_harm_y(2, np.arange(-3, 4), *x), real(2, 7)),
     row("lambertw", special.lambertw, positive(3)),
     row("complex erf and wofz", lambda x: (special.erf(x * (1 + 0.5j)), special.wofz(x + 1j)), real(3)),
 ]

@@ -117,7 +117,7 @@ def test_a_long_series_is_a_step_with_a_derivative():
         lambda a: np.log(
             special.betainc(a * np.r_[0.01, 500, 2, 3], np.r_[2, 400, 0.1, 3] / a, [0.3, 0.55, 0.99, 1e-8])
         ),
-        lambda a: stats.t.logcdf([-40, -1.5, 0, 0.3, 8], a * 3),
+        lambda a: stats.t.logcdf([-40, -1.5, 0, 0.3, 8], a * 3) + stats.t.cdf(a, np.inf),
         lambda a: special.hyp1f1(a * np.r_[1, -2, 3], 2.5 * a, [-30, 4, 0]) + special.hyp2f1(a, -1, 3 * a, -7),
         lambda a: stats.truncnorm.logsf(40.1, 40 * a, np.inf) + stats.truncnorm.ppf([0, 0.3], -1 / a, np.inf / a),
         lambda a: stats.gumbel_r.logcdf(-30 * a) / 1e13 + stats.weibull_min.logsf(40, 2 * a) / 1e3,
@@ -135,6 +135,11 @@ def test_slopes_in_the_tails_and_where_closed_forms_fail(function):
 def test_a_series_that_cannot_be_summed_gives_nan():
     with interpreting():
         assert np.isnan(strict(grad(lambda a: special.hyp1f1(a, 1.5, 40.0)))(np.float64(-60.5)))
+
+
+def test_a_refusal_names_the_family():
+    with pytest.raises(TraceError, match=r"`rice\.cdf` has no derivative.*custom_vjp"):
+        grad(lambda x: stats.rice.cdf(x, 1).sum())(np.ones(2))
 
 
 def test_numpys_bessel_function_needs_no_scipy():

@@ -103,7 +103,7 @@ class Distribution(Facade):
         if has_formula and any(type(x) is Tracer and not x.known for x in traced_within([self._frozen, args, kwargs])):
             return attempt(method.name, partial(densities.normal, method.name), method, (self._frozen, *args), kwargs)
         if method.name != "rvs":
-            return call_library(method.name, method, self._frozen, *args, **kwargs)
+            return call_library(method.__name__, method, self._frozen, *args, **kwargs)
         generator = kwargs.pop("random_state", None)
         if generator is None:
             guard_function, generator = current_trace().guard_function, global_generator()

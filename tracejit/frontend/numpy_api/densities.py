@@ -71,8 +71,9 @@ class _Evaluation:
         self.x, self.loc, self.scale, *self.shapes = (
             as_array(self._given[key], float) * 1 for key in ("x", "loc", "scale", *names)
         )
-        # Whole numbers have no slope.
-        counts = ["x", "loc", *["n"] * (name != "nbinom")] if self.is_discrete else []
+        counts = ["x", "loc"] if self.is_discrete else []  # whole numbers have no slope
+        if name in ("binom", "betabinom"):
+            counts.append("n")
         self.varying = [key for key, x in self._given.items() if d.varies(x) and key not in counts]
         self.varying_shapes = [key for key in names if key in self.varying]
         d.ignore(self._given)
@@ -177,11 +178,8 @@ def _dirichlet(is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **
         x, alpha = as_array(x, float), as_array(alpha, float)
         if x.shape[0] < alpha.shape[0]:
             x = np.concatenate([x, 1 - x.sum(0, keepdims=True)])
-        return (
-            weighted(alpha - 1, np.log(x.T)).T.sum(0)
-            + special("gammaln", alpha.sum())
-            - special("gammaln", alpha).sum()
-        )
+        log_norm = special("gammaln", alpha).sum() - special("gammaln", alpha.sum())
+        return weighted(alpha - 1, np.log(x.T)).T.sum(0) - log_norm
 
     given = _named(["alpha"], frozen, args, kwargs)
     return tangent_through(d, logpdf, given["x"], given["alpha"]).reshape(result.shape) * (1 if is_log else result)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,15 +66,14 @@ def by_composition(composition: Callable[..., Any]) -> Callable[..., Any]:
     The step still gives the value. So the composition may be off by a constant, and need not check its arguments. Of
     the step's `result` it may use the shape and dtype, and the elements in conditions.
     """
-    signature = inspect.signature(composition)
 
     def rule(result: Any, d: ArgumentTangents, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            signature.bind(result, *args, **kwargs)
-        except TypeError:
-            unknown = [name for name in kwargs if name not in signature.parameters]
-            raise NoDerivative(f"with `{unknown[0]}`" if unknown else "with so many arguments") from None
-        return tangent_through(d, composition, result, *args, **kwargs)
+            return tangent_through(d, composition, result, *args, **kwargs)
+        except TypeError as error:  # the library may have gained an option
+            if unknown := [name for name in kwargs if f"unexpected keyword argument '{name}'" in str(error)]:
+                raise NoDerivative(f"with `{unknown[0]}`") from None
+            raise
 
     return rule
 

@@ -19,7 +19,7 @@ from tracejit.frontend.numpy_api.special_derivatives import NEAR_EDGE
 Form = Callable[..., Any]  # of the standardised point and the shape parameters
 
 _LOG_2, _LOG_PI, _LOG_ROOT_TAU = math.log(2), math.log(math.pi), math.log(math.tau) / 2
-_FAR = 1e10  # stands for an infinite bound of a truncated normal distribution
+_FAR = 1e10  # stands for an infinite bound, or for infinitely many degrees of freedom
 
 
 def special(name: str, *operands: Any) -> Any:
@@ -102,6 +102,7 @@ def _from_zero(shapes: str, power: Form, rest: Form, **tails: Any) -> StandardFo
 
 
 def _student(z: Any, df: Any) -> Any:
+    df = _bounded(df)
     return -_betaln(df / 2, 0.5) - np.log(df) / 2 - (df + 1) / 2 * np.log1p(z * z / df)
 
 

@@ -7,6 +7,7 @@ a derivative if `special_derivatives` has it.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from tracejit.frontend.core import strides
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.library.steps import call_step
 from tracejit.frontend.library.tangents import NoDerivative, require_options, require_real
 from tracejit.frontend.numpy_api.derivatives import by_composition, constant_option, held
 from tracejit.frontend.numpy_api.special_derivatives import SLOPES, psi, series_slope, step
@@ -213,6 +215,23 @@ for _name in "spherical_jn", "spherical_yn", "spherical_in", "spherical_kn":
 def _lambert(result: Any, d: Any, z: Any, *args: Any, **options: Any) -> Any:
     d.ignore(args, options)
     return d(z) * (np.exp(-result) / (1 + result))
+
+
+@derivative_of("scipy.special.sph_harm_y")
+def _spherical_harmonic(result: Any, d: Any, n: Any, m: Any, theta: Any, phi: Any, *, diff_n: int = 0) -> Any:
+    """Return the tangent of a spherical harmonic. Its slope in the polar angle mixes the orders on either side."""
+    require_options({"diff_n": diff_n}, diff_n=(0,))
+    harmonic, (n, m, polar, azimuth) = sys.modules["scipy.special"].sph_harm_y, map(as_array, (n, m, theta, phi))
+
+    def beside(side: int) -> Any:
+        other = call_step("sph_harm_y", harmonic, (n, m + side, polar, azimuth), {}, harmless=4)
+        return np.sqrt(np.maximum((n - side * m) * (n + side * m + 1), 0)) * np.exp(-1j * side * azimuth) * other
+
+    change = 1j * m * result * d(phi)
+    if not d.varies(theta):
+        return change
+    factor = np.where(np.sin(polar) < 0, -0.5, 0.5) * (abs(m) <= n)  # SciPy takes the angle to lie between 0 and pi
+    return change + (beside(1) - beside(-1)) * factor * d(theta)
 
 
 @derivative_of(np.i0)

@@ -330,6 +330,8 @@ SLOPES: dict[str, tuple[Slope | str, ...]] = {
     "shichi": (lambda y, x: (_ratio_series(1, x), apply("cosh", x) / x),),
     "spence": (_spence_slope,),
     "expn": ("n", _expn_slope),
+    "exp10": (lambda y, x: y * math.log(10),),
+    "round": (lambda y, x: 0,),
     "exprel": (lambda y, x: _exprel_slope(x),),
     "boxcox": _box_cox("log", 0),
     "boxcox1p": _box_cox("log1p", 1),
