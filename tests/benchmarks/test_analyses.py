@@ -10,6 +10,7 @@ from benchmarks.analyses.analysis import Analysis
 from benchmarks.analyses.run import Server, largest_error
 from benchmarks.analyses.workloads import SMALL
 from benchmarks.engines import OURS
+from tests.support import interpreting
 
 
 @pytest.fixture
@@ -53,3 +54,9 @@ def test_the_table_shows_the_traces_of_what_was_measured_and_leaves_out_a_failur
     table = report.table(results.Results([], [measured, {"name": "broken", "failures": {OURS: "wrong result"}}]))
     _, _, row, mean = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
     assert (row[0], row[5], row[6]) == ("doubling", "1", "1") and mean[3] == row[3]
+
+
+@pytest.mark.parametrize("analysis", SMALL, ids=lambda analysis: analysis.name)
+def test_an_analysis_compiles_and_agrees_with_python_on_new_data(analysis, server):
+    with interpreting():
+        assert server.compare(analysis, 3)["error"] <= analysis.tolerance

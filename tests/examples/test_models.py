@@ -192,10 +192,14 @@ def check_training(model, device):
         assert not np.allclose(next(iter(actual.values())), before)
 
 
-@pytest.mark.parametrize("check", [check_inference, check_training])
 @pytest.mark.parametrize("name", SMALL)
-def test_model_agrees_with_the_interpreter(name, check):
-    check(SMALL[name], "cpu")
+def test_inference_agrees_with_the_interpreter(name):
+    check_inference(SMALL[name], "cpu")
+
+
+@pytest.mark.parametrize("name", [name for name in SMALL if name != "resnet152"])  # which repeats ResNet-50's blocks
+def test_training_agrees_with_the_interpreter(name):
+    check_training(SMALL[name], "cpu")
 
 
 @pytest.mark.parametrize("check", [check_inference, check_training])
