@@ -22,6 +22,7 @@ from tracejit.frontend.recording.finishing import Recording
 from tracejit.ir.assumptions import assuming, present_values
 from tracejit.ir.executable import Executable
 from tracejit.ir.index import volume
+from tracejit.ir.ops.library import routine_of
 from tracejit.ir.plan import Launch, LibraryCall
 from tracejit.ir.target import CudaTarget
 from tracejit.runtime.copies import duplicate
@@ -137,7 +138,7 @@ class _Profiler:
             report = reports[id(step)]
             if isinstance(step, LibraryCall):
                 key: Hashable = step.source, getattr(step.op, "name", None)
-                work, timed = Work(0, bytes_of(step)), clock.step if clock else on_host
+                work, timed = Work(0, bytes_of(step)), _with_replayed(step, clock.step if clock else on_host)
             else:
                 # The iterations of a short loop are planned one by one, and may differ in layout.
                 kernel, depth = step.kernel, step.kernel.product.depth if step.kernel.product else ()
@@ -162,6 +163,13 @@ class _Profiler:
         """
         measured = [(tally, float(np.median(tally.samples[1:]))) for tally in self._tallies.values() if tally.count]
         return Profile.of(name, device, [_timing(tally, seconds) for tally, seconds in measured])
+
+
+def _with_replayed(step: LibraryCall, timed: Callable[..., float]) -> Callable[..., float]:
+    """Return a timer that adds the time of an opaque step's one real call."""
+    routine = routine_of(step.op)
+    seconds = getattr(getattr(routine, "routine", routine), "replayed_seconds", 0.0)
+    return lambda *arguments: timed(*arguments) + seconds
 
 
 def _tallied(piece: Piece, timed: Callable[..., float], tally: _Tally, work: Work) -> Piece:

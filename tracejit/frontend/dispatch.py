@@ -12,6 +12,7 @@ import numpy as np
 
 from tracejit.errors import TraceError
 from tracejit.frontend.core.numbers import Number, compute, with_numbers
+from tracejit.frontend.core.opaque import has_opaque, opaque_call
 from tracejit.frontend.core.overlap import may_overlap
 from tracejit.frontend.core.poison import contents_of, is_list_stand_in
 from tracejit.frontend.core.registry import Registry
@@ -50,6 +51,8 @@ def registry_for(function: Callable[..., Any]) -> Registry | None:
 
 def dispatch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     name = getattr(function, "__name__", "call")
+    if current_trace().options.calls_opaque and has_opaque((args, kwargs)):
+        return opaque_call(name, function, *args, **kwargs)
     for x in filter(is_list_stand_in, args):
         return run_operation(name, contents_of(x).passed_to, function, args, kwargs, partial(dispatch, function))
     if args and type(args[0]) is RecordArray:
@@ -154,6 +157,11 @@ def _call_implementation(
 
 def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a pure function: now, if its arguments are known, and otherwise as a step of the program."""
+    trace, purely = current_trace(), partial(_call_pure, name, function, args, kwargs)
+    return trace.opaque.call_library(name, function, args, kwargs, purely) if trace.options.calls_opaque else purely()
+
+
+def _call_pure(name: str, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     if has_symbols():
         args, kwargs = with_numbers(args), {key: with_numbers(item) for key, item in kwargs.items()}
     if _names_the_present(args):
@@ -265,6 +273,8 @@ def _adopt(
         if is_new and not result.dtype.hasobject and current_trace().may_roll(source := current_builder().source):
             return adopted_records(result, source)
     if type(result) is not np.ndarray or result.dtype not in DTYPES:
+        if current_trace().opaque.claims(result):
+            refuse_opaque(f"`{name}` returns an opaque object.")
         refuse_impure_methods(current_trace(), type(result))
         return result
     owners: list[Any] = [tracer for tracer, array in passed if np.may_share_memory(array, result)]

@@ -10,6 +10,7 @@ import numpy as np
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.extents import are_all_equal
 from tracejit.frontend.core.numbers import Number, number_of
+from tracejit.frontend.core.opaque import Opaque, opaque_call
 from tracejit.frontend.core.poison import refuse_if_poison
 from tracejit.frontend.core.trace import current_trace, refuse_opaque
 from tracejit.frontend.core.tracer import Tracer
@@ -97,6 +98,8 @@ def as_array(x: Any, dtype: Any = None) -> Any:
         return Tracer.holding(converted(x.read(), supported(dtype)), strides.compact(x.shape, x.element_strides))
     if type(x := number_of(x)) is Number:
         return Tracer.holding(x.as_input(supported(np.asarray(x.current).dtype if dtype is None else dtype)))
+    if type(x) is Opaque:
+        return as_array(_converted_opaque(x, dtype))
     if not traced_within(x):
         if isinstance(x, np.ndarray) and type(x) is not np.ndarray:
             refuse_if_poison(x)
@@ -105,6 +108,12 @@ def as_array(x: Any, dtype: Any = None) -> Any:
     shape, found = _survey(x)
     dtype = supported(found if dtype is None else dtype)
     return Tracer.holding(ops.concat([ops.reshape(as_array(item, dtype).read(), (1, *shape[1:])) for item in x], 0))
+
+
+def _converted_opaque(x: Any, dtype: Any) -> Any:
+    """Return the numbers in an opaque object, by a step."""
+    refuse_if_poison(array := opaque_call("asarray", np.asarray, x, dtype))
+    return array
 
 
 def as_operand(x: Any) -> Any:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracejit import foreign, tree
+from tracejit.errors import Source, user_source
 from tracejit.frontend.core import regions, strides
+from tracejit.frontend.core.opaque import Opaque, referent_of
 from tracejit.frontend.core.poison import refuse_if_poison
 from tracejit.frontend.core.trace import active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
@@ -24,13 +27,14 @@ from tracejit.frontend.scalars import choices
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Graph, Value, current_builder, inline
+from tracejit.ir.ops.library import OpaqueStep
 from tracejit.ir.regions import dependents, graph_of, pruned, types_of
 from tracejit.jit import pickling
 from tracejit.jit.api import Function, require_callable
 from tracejit.passes.autodiff.custom_rules import linear_call, with_backward_rule
+from tracejit.transforms.opaque_rules import backward_in_python, cotangents_from, forward_in_python
 from tracejit.transforms.tape import (
     RuleRegion,
-    counterparts,
     has_derivative,
     is_numeric,
     keeping_entries,
@@ -53,6 +57,9 @@ def stop_gradient(x: Any) -> Any:
 def _stopped(leaf: Any) -> Any:
     if type(leaf) is choices.Choice:
         return choices.call(_stopped, leaf)
+    if type(leaf) is Opaque:
+        mark = referent_of(leaf).mark
+        return leaf if mark is None else Opaque(referent_of(leaf)._replace(mark=ops.apply("stop_gradient", mark)))
     refuse_if_poison(leaf)
     if masks.is_selected(leaf):
         return masks.selected(_stopped(leaf.selection.full), leaf.selection.mask, leaf.selection.axis)
@@ -117,7 +124,7 @@ def _call(fn: Function, nondiff_argnums: tuple[int, ...], fwd: Any, bwd: Any, /,
     name, args = getattr(fn, "__name__", "the function"), _by_position(fn, args, kwargs)
     held = sorted(positions_of("nondiff_argnums", nondiff_argnums, len(args)))
     varied = tuple(argument for position, argument in enumerate(args) if position not in held)
-    for leaf in tree.leaves(varied):
+    for leaf in [leaf for leaf in tree.leaves(varied) if type(leaf) is not Opaque]:
         refuse_if_poison(leaf)
         if not (leaf is None or isinstance(leaf, str) or is_numeric(leaf)):
             found = python_type(leaf).__name__
@@ -129,7 +136,8 @@ def _call(fn: Function, nondiff_argnums: tuple[int, ...], fwd: Any, bwd: Any, /,
     for tape in tapes:
         tape.has_custom_rule = True
     enclosing = {region.name for region in tapes[0].open_regions() if type(region) is not RuleRegion}
-    call = _CustomCall(name, args, held, varied, len(tapes) > 1, any(tape.goes_forward for tape in tapes), enclosing)
+    goes_forward = any(tape.goes_forward for tape in tapes)
+    call = _CustomCall(name, args, held, varied, len(tapes) > 1, goes_forward, enclosing, user_source())
     # The rules usually call the function, which needs its rule again only for the derivatives further out.
     with recording_on(tapes[:-1]):
         return _with_rule(call, fwd, bwd)
@@ -160,6 +168,19 @@ class _CustomCall(NamedTuple):
     is_nested: bool  # the backward pass will itself be differentiated
     goes_forward: bool
     enclosing: set[str]  # the names of the loops, branches and maps around it that are being differentiated
+    line: Source
+
+    def key(self, rule: str) -> Hashable:
+        """Return what each trace of the call knows its "forward" or "backward" rule by."""
+        return rule, self.name, self.line.file, self.line.line
+
+    def runs_in_python(self, rule: str) -> bool:
+        return current_trace().opaque.is_unopened(self.key(rule))
+
+    def tracing(self, rule: str) -> contextlib.AbstractContextManager[None]:
+        """Enclose the tracing of a rule. One that need not be differentiated or transposed may run in Python whole."""
+        is_needed = self.is_nested or self.goes_forward
+        return contextlib.nullcontext() if is_needed else current_trace().opaque.in_rule(self.key(rule))
 
 
 def _with_rule(call: _CustomCall, fwd: Function, bwd: Function) -> Any:
@@ -174,8 +195,12 @@ def _with_rule(call: _CustomCall, fwd: Function, bwd: Function) -> Any:
         leaves[n] = run_operation(call.name, _stopped, leaves[n])
     constants, start = [leaves[n].read() for n in moving], len(current_builder().nodes)
     remaining = iter(copies := tree.with_leaves(call.varied, leaves))
-    with keeping_entries(copies):
-        pair = fwd(*[item if position in call.held else next(remaining) for position, item in enumerate(call.args)])
+    given = [item if position in call.held else next(remaining) for position, item in enumerate(call.args)]
+    if is_in_python := call.runs_in_python("forward"):
+        pair = forward_in_python(call.name, fwd, given)
+    else:
+        with keeping_entries(copies), call.tracing("forward"):
+            pair = fwd(*given)
     if not (isinstance(pair, tuple | list) and len(pair) == 2):
         raise TypeError(f"the forward rule of `{call.name}` must return a pair: the result, and the residuals.")
     for n in moving:
@@ -189,7 +214,11 @@ def _with_rule(call: _CustomCall, fwd: Function, bwd: Function) -> Any:
         if not covered:
             return result
         outputs = [as_array(items[n]).read() for n in covered]
-        rule, coefficients = _backward_rule(call, bwd, result, residuals, moving)
+        if is_in_python or call.runs_in_python("backward"):
+            parts = bwd, tuple(call.args[position] for position in call.held), residuals, result, copies, moving
+            rule, coefficients = backward_in_python(call.name, outputs, arguments, *parts)
+        else:
+            rule, coefficients = _backward_rule(call, bwd, result, residuals, moving)
         if call.is_nested:
             coefficients = _in_terms_of(arguments, constants, segment_since(start, constants, coefficients))
         linear = linear_call(call.name, rule, len(coefficients), call.goes_forward or bool(call.enclosing))
@@ -216,7 +245,8 @@ def _in_terms_of(arguments: list[Value], constants: list[Value], segment: Graph)
     """
     varying = dependents(segment, constants)
     nodes = tuple(node for node in segment.nodes if node.outputs[0] in varying)
-    if any(node.op.has_effects or current_trace().effect(Draws).token in node.outputs for node in nodes):
+    repeated = [node for node in nodes if type(node.op) is not OpaqueStep]  # whose copy is handed the same outcome
+    if any(node.op.has_effects or current_trace().effect(Draws).token in node.outputs for node in repeated):
         refuse("a forward rule that draws or communicates can be differentiated only once. Do that outside it.")
     return inline(Graph(segment.inputs, nodes, segment.outputs), arguments)
 
@@ -241,14 +271,10 @@ def _backward_rule(
 
     advice = "A backward rule may branch on its residuals, but must select on the cotangent with np.where."
     with RuleRegion(getattr(bwd, "__name__", "bwd"), advice) as region:
-        returned = run(region.parameter)
-        demand = f"the backward rule of `{call.name}` must return"
-        if not isinstance(returned, tuple | list) or len(returned) != len(call.varied):
-            found = f"{len(returned)}" if isinstance(returned, tuple | list) else f"a {python_type(returned).__name__}"
-            raise TypeError(f"{demand} a tuple of {len(call.varied)}, one for each argument, but returned {found}.")
-        parts = counterparts(call.varied, returned, f"{demand} cotangents that match the arguments")
-        leaves = tree.leaves(call.varied)
-        outputs = [_cotangent_for(leaves[n], parts[n], demand) for n in moving]
+        region.rule, leaves = call.key("backward"), tree.leaves(call.varied)
+        with call.tracing("backward"):
+            parts = cotangents_from(call.name, run(region.parameter), call.varied, moving)
+        outputs = [_cotangent_for(leaves[n], x) for n, x in zip(moving, parts)]
     if region.written:
         refuse(f"the backward rule of `{call.name}` writes to a residual or an outer array. Write to a copy of it.")
     graph, captured = region.close(outputs)
@@ -288,11 +314,7 @@ def _raise_early(name: str, rule: Graph, captured: list[Value], run: Callable[[]
     trace.check(wrong, wrong, ValueError, f"the backward rule of `{name}` fails on its residuals.")
 
 
-def _cotangent_for(argument: Tracer, given: Any, demand: str) -> Value:
+def _cotangent_for(argument: Tracer, given: Any) -> Value:
     if given is None:
         return as_value(0, argument.dtype, argument.shape)
-    if not is_numeric(given):
-        raise TypeError(f"{demand} an array for an array, but returned a {python_type(given).__name__}.")
-    if (array := as_array(given)).shape != argument.shape:
-        raise ValueError(f"{demand} shape {argument.shape} for an argument of that shape, but returned {array.shape}.")
-    return ops.cast(array.read(), argument.dtype)
+    return ops.cast(as_array(given).read(), argument.dtype)

@@ -10,7 +10,7 @@ from typing import Any
 from tracejit import tree
 from tracejit.frontend.core.extents import as_size
 from tracejit.frontend.core.numbers import number_of
-from tracejit.frontend.core.trace import run_operation
+from tracejit.frontend.core.trace import current_trace, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.core.wrapper import Immutable
 from tracejit.frontend.operands import as_array, as_value, python_type, shape_of
@@ -24,6 +24,7 @@ from tracejit.ir.specialize import sizes_in, specialized
 from tracejit.jit.api import Function, require_callable
 from tracejit.jit.compiled import Compiled, Parameters
 from tracejit.passes.autodiff.differentiate import pullback_graph, transpose
+from tracejit.transforms.opaque_rules import run_backward
 from tracejit.transforms.tape import (
     Tape,
     compiled_like,
@@ -75,7 +76,7 @@ def _value_and_gradient(fn: Function, argnums: Any, has_aux: bool, /, *args: Any
         output = scalar.read()
         return filled(tape.layout, transpose(tape.close([output]), [ops.full(1, output.type)]))
 
-    gradients = run_operation("grad", backward)
+    gradients = run_backward("grad", backward)
     return result, tuple(gradients) if isinstance(argnums, tuple) else gradients[0]
 
 
@@ -107,11 +108,13 @@ def _pull_back(backward: _Backward, layout: Any, wanted: Any, saved: list[Any], 
         values = [as_value(x, slot.dtype) for x, slot in zip([*residuals, *given], graph.inputs)]
         return tuple(filled(layout, inline(graph, values)))
 
-    return run_operation("vjp", run)
+    return run_backward("vjp", run)
 
 
-def _vjp(fn: Function, *args: Any) -> tuple[Any, tuple]:
-    """Return the result, and what `_pull_back` needs."""
+def _vjp(fn: Function, *args: Any) -> tuple[Any, tuple, tuple]:
+    """Return the result, what `_pull_back` needs, and the backward rules that it will call in Python."""
+    rules = current_trace().opaque.rules
+    earlier = len(rules)
     tape = Tape("grad", args)
     result = tape.run(fn, tape.arguments, {})
 
@@ -125,7 +128,7 @@ def _vjp(fn: Function, *args: Any) -> tuple[Any, tuple]:
         symbols = tuple(sorted(symbol.text for symbol in symbols_of(sizes_in(graph) if has_symbols() else ())))
         return _Backward(graph, symbols), tape.layout, wanted, saved + [number_of(named(name)) for name in symbols]
 
-    return result, run_operation("vjp", backward)
+    return result, run_operation("vjp", backward), tuple(rules[earlier:])
 
 
 def vjp(fn: Function, *args: Any) -> tuple[Any, Function]:
@@ -134,5 +137,8 @@ def vjp(fn: Function, *args: Any) -> tuple[Any, Function]:
     The cotangent is nested like the result. What it holds for integer and boolean results is ignored.
     """
     require_callable("vjp", fn)
-    result, saved = compiled_like(fn, _vjp)(fn, *args)
-    return result, functools.partial(compiled_like(fn, _pull_back), *saved)
+    result, saved, rules = compiled_like(fn, _vjp)(fn, *args)
+    pullback = functools.partial(compiled_like(fn, _pull_back), *saved)
+    if rules:  # its graph knows them only by number
+        vars(pullback)["rules"] = rules
+    return result, pullback

@@ -25,6 +25,7 @@ from tracejit.jit.compiled import Compiled, Parameters
 from tracejit.passes.autodiff.differentiate import pullback_graph
 from tracejit.passes.autodiff.forward import pushforward_graph, require_known_tangents
 from tracejit.passes.autodiff.unit_vectors import on_unit_vectors, starts_of
+from tracejit.transforms.opaque_rules import run_backward
 from tracejit.transforms.tape import (
     Slot,
     Tape,
@@ -152,7 +153,7 @@ def _matrix(
 
         return tree.map_leaves(row, value)
 
-    matrix = run_operation(name, differentiate)
+    matrix = run_backward(name, differentiate)
     return (matrix, result[1]) if has_aux else matrix
 
 

@@ -18,6 +18,7 @@ from tracejit.frontend.capture.sets import with_literal_sets
 from tracejit.frontend.capture.sparse import CapturedMatrix
 from tracejit.frontend.core import bytecode
 from tracejit.frontend.core.mentions import ANY, EVERYTHING, names_used_by
+from tracejit.frontend.core.opaque import Opaque
 from tracejit.frontend.core.poison import is_poison, untraceable
 from tracejit.frontend.core.trace import Trace, refuse
 from tracejit.frontend.core.wrapper import Wrapper
@@ -166,7 +167,7 @@ def _built_in_method(environment: Environment, real: Any, name: str, label: str)
     if (owner := getattr(real, "__self__", None)) is not None and not isinstance(owner, types.ModuleType | type):
         environment.guard_function.require(f"{name}.__name__ == {real.__name__!r}")
         copy = environment.capture(owner, f"{name}.__self__", label)
-        if is_poison(copy) and not hasattr(type(copy), "methods") and type(copy) is not CapturedMatrix:
+        if is_poison(copy) and not hasattr(type(copy), "methods") and type(copy) not in (CapturedMatrix, Opaque):
             return copy
         is_overridden = known.is_users_class(type(owner)) and getattr(owner, real.__name__) != real
         return untraceable(real, f"`{real.__qualname__}`") if is_overridden else getattr(copy, real.__name__)
@@ -185,6 +186,8 @@ def capture_method(environment: Environment, real: types.MethodType, name: str, 
     if type(owner) in (CapturedGenerator, CapturedMatrix, Distribution):
         environment.guard_function.require(f"{name}.__func__ is {environment.guard_function.constant(real.__func__)}")
         return getattr(owner, real.__name__)
+    if type(owner) is Opaque:
+        return untraceable(real, f"`{real.__name__}`")
     if is_poison(owner):
         return owner
     method = types.MethodType(environment.capture(real.__func__, f"{name}.__func__", label), owner)
@@ -200,7 +203,7 @@ def _partial(environment: Environment, real: functools.partial, name: str, label
         environment.capture_whole(getattr(real, key), f"{name}.{key}", f"{label}.{key}")
         for key in ("func", "args", "keywords")
     )
-    if is_poison(function):
+    if is_poison(function) and type(function) is not Opaque:
         return function
     copy = environment.remember(real, name, partial(function, *args, **keywords), mutable=True, rarely_aliased=True)
     if copy.func is function and type(keywords) is dict:

@@ -42,7 +42,7 @@ from tracejit.frontend.core import error_state
 from tracejit.frontend.core.mentions import DELETING
 from tracejit.frontend.core.numbers import Number, is_number_type
 from tracejit.frontend.core.poison import Poison, untraceable
-from tracejit.frontend.core.trace import Trace, refuse
+from tracejit.frontend.core.trace import Trace, refuse, refuse_opaque
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.effects.draws import GENERATORS, CapturedGenerator
 from tracejit.frontend.effects.output import Output
@@ -122,7 +122,8 @@ class Environment:
     @property
     def may_leave(self) -> bool:
         """Whether NumPy could run the call that is being traced."""
-        return self._runs_plainly and self.trace.options.is_called and not self.has_device_arrays
+        is_on_host = self._runs_plainly and not self.has_device_arrays
+        return is_on_host and self.trace.options.is_called and not self.trace.opaque.has_run
 
     def leave_call(self, refusal: str) -> NoReturn:
         """End the trace, so that NumPy runs this one call. It leaves a state in which the next one compiles."""
@@ -180,6 +181,8 @@ class Environment:
             self.attributes[id(copy)].load(name)
 
     def sparse_stand_in(self, matrix: Any) -> MadeMatrix:
+        if self.trace.opaque.claims(matrix):
+            refuse_opaque("this sparse matrix is opaque.")
         return MadeMatrix(matrix)
 
     def effect_count(self) -> int:
@@ -249,6 +252,10 @@ class Environment:
     def copy_of(self, real: Any) -> Any:
         return self._copies.get(id(real), (None, None, None))[2]
 
+    def originals(self) -> list[Any]:
+        """Return the real objects that have been captured."""
+        return [real for real, _ in self._originals.values()]
+
     def original_of(self, copy: Any) -> Any:
         return self._originals.get(id(copy), (copy,))[0]
 
@@ -276,7 +283,9 @@ class Environment:
         """
         try:
             self.guard_function.labels.setdefault(name := self.guard_function.assign(expression), label)
-            return self._capture(real, name, label)
+            if self.trace.options.calls_opaque:
+                return self.trace.opaque.capture(real, expression, name, label)
+            return self.capture_plainly(real, name, label)
         except (TraceError, MemoryError):
             raise
         except (DeviceError, foreign.NeedsAutograd) as error:
@@ -295,7 +304,8 @@ class Environment:
         """Return the copy of something that other guards have fixed."""
         return self.capture(real, self.guard_function.constant(real), label)
 
-    def _capture(self, real: Any, name: str, label: str) -> Any:
+    def capture_plainly(self, real: Any, name: str, label: str) -> Any:
+        """Return the copy of what the guard function has in a variable, or a poison value."""
         guard_function, kind = self.guard_function, type(real)
         if id(real) in self._copies:
             _, first, copy = self._copies[id(real)]

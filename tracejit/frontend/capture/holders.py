@@ -74,15 +74,15 @@ class NamespaceHolder(Holder):
     capture: Callable[[Any, str, str], Any]  # of the object, the guard function's expression for it, and its name
     require: Callable[[str], None]
     before: dict[str, Any] = field(default_factory=dict)
-    _absent: set[str] = field(default_factory=set)
+    absent: set[str] = field(default_factory=set)
 
     def load(self, key: str) -> None:
         if dict.get(self.copy, key, UNREAD) is not UNREAD or self.before.get(key, UNREAD) is not UNREAD:
             return
         if key in self.real and (dict.__contains__(self.copy, key) or key not in self.before):
             self.before[key] = self.copy[key] = self.capture(self.real[key], f"{self.name}[{key!r}]", key)
-        elif key not in self.real and key not in self._absent:
-            self._absent.add(key)
+        elif key not in self.real and key not in self.absent:
+            self.absent.add(key)
             self.require(f"{key!r} not in {self.name}")
 
     def require_keys(self) -> None:

@@ -20,6 +20,7 @@ class Semantics(NamedTuple):
     number_methods: SpecialMethods
     text_of: Callable[..., Any]  # see `effects/output.py`
     is_in_loop: Callable[[Any, bool], bool]  # see `rolling/noticing.py`
+    opaque_steps: type  # the effect that `Trace.opaque` is
 
 
 class ChangeDetector(Protocol):

@@ -66,6 +66,11 @@ def is_poison(x: Any) -> bool:
     return issubclass(type(x), Poison)
 
 
+def is_opaque_poison(x: Any) -> bool:
+    """Return whether x is the plain poison value of something that could be used for real."""
+    return type(x) is Poison and object.__getattribute__(x, "state")[2]
+
+
 def trip(self: Poison, *_: Any, **__: Any) -> Any:
     """Refuse the use of a poison value.
 

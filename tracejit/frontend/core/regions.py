@@ -7,7 +7,7 @@ object, an exception) makes the region give up. The call is then traced again, w
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,6 +18,7 @@ from tracejit.frontend.core.tracer import Storage
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Value, current_builder, inline
 from tracejit.ir.ops import Cond, Parameter, Scan
+from tracejit.ir.ops.library import OpaqueStep
 from tracejit.ir.regions import closed, graph_of, types_of
 from tracejit.ir.stages import DefineSizes
 
@@ -64,6 +65,8 @@ class Region:
     the context ends. `advice` says what to write instead of a branch on a parameter. `body` has the user's functions
     and what they are given besides parameters, for a construct that has a plain form. `title` is what refusals call it.
     """
+
+    rule: Hashable = None  # if it is a backward rule of the user's: the key by which that can be made an opaque step
 
     def __init__(
         self, name: str, advice: str = "Select with np.where, or branch with tracejit.cond.", body: Sequence[Any] = ()
@@ -168,7 +171,7 @@ class Region:
         own = set(self._parameters)
         nodes = self._builder.nodes[self._start : self._stop] + self._resumed
         nodes = [node for node in nodes if node.outputs[0] not in own]
-        nodes = [node for node in nodes if type(node.op) is not DefineSizes]  # a program is cut there, and only once
+        nodes = [node for node in nodes if type(node.op) not in (DefineSizes, OpaqueStep)]  # which happen only once
         graph = Builder(nodes=nodes).finish(self._parameters, [self.holds, *outputs])
         return Body(*closed(graph))
 

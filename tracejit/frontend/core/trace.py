@@ -81,6 +81,7 @@ class Trace:
         self.differentiates = False  # a derivative has been begun, so a float's bits would hide a part of it
         self.tapes = 0  # how many functions that are being differentiated have not returned yet
         self.effects: dict[type[Effect], Any] = {kind: kind(self) for kind in effects}
+        self.opaque: Any = self.effects[semantics.opaque_steps]  # see `recording/opaque/steps.py`
         self._expressions: dict[Value, str] = {}
         self.guarded: dict[Value, np.ndarray] = {}
         self._pending_checks: list[Value] = []  # recorded, but not yet evaluated on this call's data

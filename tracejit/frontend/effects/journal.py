@@ -60,7 +60,15 @@ class _Journal(threading.local):
         self.calls = self.dry_runs = self.solitary = 0  # how many of each are in progress
 
 
-_journal = _Journal()
+class _OpaqueCalls(threading.local):
+    """The outcomes of opaque steps, which are kept in the same way. See `recording/opaque/running.py`."""
+
+    def __init__(self) -> None:
+        self.by_call: dict[int, Any] = {}
+        self.running: Any = None  # those of the call whose program has begun
+
+
+_journal, opaque_calls = _Journal(), _OpaqueCalls()
 
 
 def begin(may_repeat: bool = True) -> np.ndarray:
@@ -148,6 +156,8 @@ class OneCall:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         journal = _journal
         journal.calls -= 1
+        if not journal.calls:
+            opaque_calls.by_call, opaque_calls.running = {}, None
         if journal.outcomes and not journal.calls:
             has_diverged = kind is None and not journal.solitary and not journal.dry_runs
             deliver(max(journal.outcomes) + 1)

@@ -99,11 +99,11 @@ class Instance(NamedTuple):
     items: NestedPart | None
 
     def build(self, items: Sequence[Any]) -> Any:
-        return _made(self.kind, self.attributes.build(items), self.items and self.items.build(items))
+        return made_instance(self.kind, self.attributes.build(items), self.items and self.items.build(items))
 
     def spell(self, constant: Callable[[Any], str]) -> str:
         items = self.items and self.items.spell(constant)
-        return f"{constant(_made)}({constant(self.kind)}, {self.attributes.spell(constant)}, {items})"
+        return f"{constant(made_instance)}({constant(self.kind)}, {self.attributes.spell(constant)}, {items})"
 
     def collect(self, x: Any, found: list[Any]) -> bool:
         return (
@@ -113,7 +113,8 @@ class Instance(NamedTuple):
         )
 
 
-def _made(kind: type, attributes: dict[str, Any], items: tuple | None) -> Any:
+def made_instance(kind: type, attributes: dict[str, Any], items: tuple | None) -> Any:
+    """Return an object with these attributes, without running its constructor."""
     made: Any = object.__new__(kind) if items is None else items
     made.__dict__.update(attributes)
     return made

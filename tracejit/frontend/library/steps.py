@@ -64,7 +64,7 @@ class SparseStandIn:
         raise NotImplementedError
 
 
-class _Arguments:
+class StepArguments:
     """Takes the operands out of a call's arguments. One array given twice is one operand.
 
     `keeps` says of an integer that may change whether it is an operand too, or has to be pinned. None keeps them all.
@@ -83,7 +83,7 @@ class _Arguments:
         if kind is Number and (x.is_pinned or (isinstance(x, int | np.integer) and self._keeps and not self._keeps(x))):
             return self._option(x.pin())
         if kind in (Tracer, Number) or (kind is np.ndarray and x.dtype in DTYPES):
-            return self._operand(x)
+            return self.operand(x)
         if issubclass(kind, SparseStandIn):
             real, attributes = kind.parts(x)
             return Instance(real, pattern_of(attributes, self.describe), None)  # type: ignore[arg-type]
@@ -103,7 +103,7 @@ class _Arguments:
         self.options.append((pattern := FixedPart.of(x)).key)
         return pattern
 
-    def _operand(self, x: Any) -> Leaf:
+    def operand(self, x: Any) -> Leaf:
         if self._numbers.setdefault(id(x), len(self.given)) == len(self.given):
             value = as_array(x).read()
             self.leaves.append(Leaf(len(self.given), python_type(x), without_sizes(value.type)))
@@ -194,7 +194,10 @@ def call_step(
     if purity.sees_memory(name):
         refuse(f"`{name}` depends on where an array lies in memory, and cannot be compiled. {ADVICE}")
     keeps_all = keeps_integers or isinstance(function, np.ufunc)
-    trace, taken = current_trace(), _Arguments(name, None if keeps_all else partial(_is_kept, function, args, kwargs))
+    trace, taken = (
+        current_trace(),
+        StepArguments(name, None if keeps_all else partial(_is_kept, function, args, kwargs)),
+    )
     harmless = purity.harmless_arguments(function) if harmless is None else harmless
     leading: Any = pattern_of(args[:harmless], taken.describe)
     safe = len(taken.leaves)
@@ -230,7 +233,8 @@ def call_step(
     if trial.error is not None:  # the sample may be one that never runs
         trace.require_no_region(f"a call to `{name}` that fails")
     if not draws and _spells_floats(name, taken.values, trial):
-        refuse_opaque(f"`{name}` turns floats into bits or text, which would hide their derivative. {ADVICE}")
+        message = f"`{name}` turns floats into bits or text, which would hide their derivative. {ADVICE}"
+        refuse(message, is_opaque=not (trace.options.calls_opaque and trace.differentiates))
     copied = [copy for copy in layouts if copy.number in trial.written or reads_layout]
     if purity.only_asks_to_write(function):
         trial = trial._replace(written=(), contents=trial.contents[: len(trial.leaves)])
@@ -296,7 +300,9 @@ def _add_step(
     return values
 
 
-def _deliver(name: str, taken: _Arguments, call: BoundCall, draws: bool, trial: Trial, values: Sequence[Value]) -> Any:
+def _deliver(
+    name: str, taken: StepArguments, call: BoundCall, draws: bool, trial: Trial, values: Sequence[Value]
+) -> Any:
     given, keywords = taken.given, call.keywords.keys or ()
     writes_all = name in _WRITE_ALL or ("out" in keywords and "where" not in keywords)
     for number, value in zip(trial.written, values[len(trial.leaves) :]):
@@ -319,7 +325,7 @@ def _deliver(name: str, taken: _Arguments, call: BoundCall, draws: bool, trial: 
     return current_trace().environment.sparse_stand_in(built) if tree.is_sparse(built) else built
 
 
-def _link_views(name: str, taken: _Arguments, trial: Trial, results: list[Any], call: BoundCall | None) -> None:
+def _link_views(name: str, taken: StepArguments, trial: Trial, results: list[Any], call: BoundCall | None) -> None:
     """Note which memory each result shares, and how the guard function can make it anew if it leaves the function."""
     assert not isinstance(trial.outcome, Raised)
     shown = {number for bases in trial.bases for number in bases if type(taken.given[number]) is Tracer}

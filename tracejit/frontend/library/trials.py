@@ -27,12 +27,20 @@ from tracejit.frontend.library.patterns import (
 from tracejit.ir.graph import DTYPES, ArrayType, Shape
 
 ADVICE = "Call it outside the function, or write it with operations that can be."
-_MOST_RESULTS = 256
+MOST_RESULTS = 256
 
 
 def is_compressed(x: Any) -> bool:
     """Return whether it is a sparse matrix that keeps its entries in arrays."""
     return tree.is_sparse(x) and x.format in ("csr", "csc", "bsr", "coo", "dia")
+
+
+def is_operand(x: Any) -> bool:
+    """Return whether a real object is an array or a number that a graph can hold."""
+    kind = type(x)
+    if kind is np.ndarray or issubclass(kind, np.generic):
+        return x.dtype in DTYPES
+    return kind in (bool, float, complex) or (kind is int and abs(x) < 2**63)
 
 
 class Trial(NamedTuple):
@@ -110,8 +118,7 @@ def try_call(
         if x is result and is_compressed(x):
             attributes: Any = pattern_of(attributes_of(x), lambda y: FixedPart.of(y) if is_plain(y) else describe(y))
             return Instance(type(x), attributes, None)
-        is_number = type(x) in (bool, float, complex) or (type(x) is int and abs(x) < 2**63)
-        if (is_number or type(x) is np.ndarray or isinstance(x, np.generic)) and np.asarray(x).dtype in DTYPES:
+        if is_operand(x):
             leaves.append(Leaf(len(leaves), type(x), ArrayType(np.shape(x), np.asarray(x).dtype)))
             contents.append(x)
             return leaves[-1]
@@ -121,7 +128,7 @@ def try_call(
         return FixedPart.of(x)
 
     outcome = pattern_of(result, describe)
-    if len(leaves) > _MOST_RESULTS:
+    if len(leaves) > MOST_RESULTS:
         refuse_opaque(f"`{name}` cannot be compiled, since it returns {len(leaves):,} separate values. {ADVICE}")
     found = [np.asarray(x) for x in contents]
     bases = [[number for number in everything if np.may_share_memory(x, operands[number])] for x in found]
@@ -129,7 +136,7 @@ def try_call(
         tuple(written),
         outcome,
         leaves,
-        [_kept_strides(x) for x in found],
+        [kept_strides(x) for x in found],
         [x.flags.writeable or bool(shared) for x, shared in zip(found, bases)],
         bases,
         [[n for n, other in enumerate(found[:place]) if may_overlap(x, other)] for place, x in enumerate(found)],
@@ -138,7 +145,8 @@ def try_call(
     )
 
 
-def _kept_strides(array: np.ndarray) -> Shape:
+def kept_strides(array: np.ndarray) -> Shape:
+    """Return the strides of a dense array whose axes are in the same order."""
     return strides.compact(array.shape, strides_of(array))
 
 

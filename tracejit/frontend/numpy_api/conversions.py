@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.core.numbers import Number, compute
+from tracejit.frontend.core.opaque import Opaque, opaque_call
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, operation, run_operation
 from tracejit.frontend.core.tracer import Tracer
@@ -211,6 +212,8 @@ def to_int(*args: Any, **kwargs: Any) -> Any:
 
 def to_float(x: Any = 0.0) -> Any:
     """Return `float(x)`, which stays traced if `x` is."""
+    if type(x) is Opaque:
+        return opaque_call("float", float, x)
     if type(x) is Choice:
         return Tracer.holding(_as_float(x), (), float)
     if type(x) is not Tracer or x.known:

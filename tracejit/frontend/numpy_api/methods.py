@@ -17,6 +17,7 @@ from tracejit.frontend.core.host_values import size_of_value
 from tracejit.frontend.core.hot_loops import FEWEST_ROLLED
 from tracejit.frontend.core.interfaces import SpecialMethods
 from tracejit.frontend.core.numbers import Number, compute, number_of, with_numbers
+from tracejit.frontend.core.opaque import Opaque, opaque_call
 from tracejit.frontend.core.poison import contents_of, is_list_stand_in
 from tracejit.frontend.core.trace import current_trace, operation, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer, reads_sizes
@@ -87,6 +88,8 @@ def _size(self: Tracer) -> Any:
 
 def length(x: Any, /) -> Any:
     """Return `len(x)`, which unlike `__len__` may give a traced integer."""
+    if type(x) is Opaque:
+        return opaque_call("len", len, x)
     if is_list_stand_in(x):
         return run_operation("len", contents_of(x).traced_length)
     if type(x) is RecordArray and not contents_of(x).is_scalar:

@@ -13,6 +13,7 @@ import numpy as np
 from tracejit.errors import TraceError
 from tracejit.frontend.core.interfaces import SpecialMethods
 from tracejit.frontend.core.numbers import Number, compute, with_numbers
+from tracejit.frontend.core.opaque import Opaque
 from tracejit.frontend.core.trace import current_trace, refuse, refuse_opaque, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import are_scalars, attempt, dispatch
@@ -77,7 +78,7 @@ def _ufunc_method(ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> 
 
 
 def _array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    if choices.Choice in map(type, inputs):
+    if choices.Choice in map(type, inputs) or Opaque in map(type, inputs):
         return NotImplemented
     name, real = ufunc.__name__, ufunc if method == "__call__" else getattr(ufunc, method)
     if real in shortcuts.MAPS and not kwargs and (like := shortcuts.leader(*inputs)) is not None:

@@ -170,7 +170,8 @@ def _attempt(environment: Environment, call: UserCall, dry_run: DryRun | None) -
     try:
         with building(trace.builder), trace.sizes.in_force():
             result, error = _result_or_error(partial(_run, environment, *call))
-            outcome = _outcome(environment, error)
+            outcome = Outcome.MISJUDGED if trace.opaque.blames(error) else _outcome(environment, error)
+            dry_run = None if trace.opaque.has_run else dry_run
             if outcome is Outcome.RETURNED:
                 return finish(environment, result)
             if outcome is Outcome.RAISED:

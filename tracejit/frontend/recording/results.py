@@ -19,6 +19,7 @@ from tracejit.frontend.capture.holders import UNREAD, read_slot
 from tracejit.frontend.capture.immutables import PLAIN, is_fixed
 from tracejit.frontend.capture.instances import RECORDS
 from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.opaque import Opaque, referent_of
 from tracejit.frontend.core.poison import contents_of, is_list_stand_in
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
@@ -75,6 +76,9 @@ class Results:
         kind, guard_function = type(x), self._guard_function
         if kind is Number:
             return x.name
+        if kind is Opaque:
+            self._environment.trace.opaque.returned.append(x)
+            return referent_of(x).name
         if id(x) in self._names:
             return self._names[id(x)]
         if kind is Reading:

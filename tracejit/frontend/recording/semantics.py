@@ -10,10 +10,11 @@ from tracejit.frontend.effects.output import Output, text_of
 from tracejit.frontend.effects.packed_fields import PackedFields
 from tracejit.frontend.numpy_api.methods import ARRAY_METHODS, NUMBER_METHODS
 from tracejit.frontend.numpy_api.tables import DERIVATIVES, FUNCTIONS
+from tracejit.frontend.recording.opaque.steps import OpaqueSteps
 from tracejit.frontend.rolling.noticing import is_in_loop
 
-SEMANTICS = Semantics(FUNCTIONS, DERIVATIVES, ARRAY_METHODS, NUMBER_METHODS, text_of, is_in_loop)
-EFFECTS = (Draws, Collectives, Clocks, PackedFields, Output)  # in the order in which their lines run
+SEMANTICS = Semantics(FUNCTIONS, DERIVATIVES, ARRAY_METHODS, NUMBER_METHODS, text_of, is_in_loop, OpaqueSteps)
+EFFECTS = (Draws, Collectives, Clocks, PackedFields, OpaqueSteps, Output)  # in the order in which their lines run
 
 
 def new_trace(options: TraceOptions) -> Trace:

@@ -17,10 +17,12 @@ import numpy as np
 from tracejit import tree
 from tracejit.errors import Source
 from tracejit.frontend.core.numbers import is_number_type
+from tracejit.frontend.core.opaque import Opaque
 from tracejit.frontend.core.special_methods import text_method
 from tracejit.frontend.core.trace import current_trace, operation, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import (
+    as_array,
     as_value,
     assignable,
     is_weak,
@@ -156,7 +158,9 @@ def stored_in(array: Tracer, choice: Choice) -> Tracer:
 def as_subscript(key: Any) -> Any:
     """Return `key` with a plain integer for each choice between integers, whose types make no difference there."""
     if type(key) is tuple:
-        return tuple(map(as_subscript, key)) if Choice in map(type, key) or slice in map(type, key) else key
+        return key if {Choice, Opaque, slice}.isdisjoint(map(type, key)) else tuple(map(as_subscript, key))
+    if type(key) is Opaque:
+        return as_array(key)
     if type(key) is slice and Choice in (type(key.start), type(key.stop)):
         return slice(as_subscript(key.start), as_subscript(key.stop), key.step)
     if type(key) is not Choice:

@@ -29,6 +29,7 @@ class Routine:
     run: Callable[..., Any]  # a method, or a generated function
     takes_out = False  # `run` can store its first result in a C-contiguous array that is passed as `out=`
     is_gated = False  # the last operand is a boolean that says whether the others are valid, and the work is to be done
+    replayed_seconds = 0.0  # what its work took while it was traced, if a profile's runs are only handed the results
 
     def on_device(self, first: ArrayType) -> DeviceForm | None:
         """Return a function that does what `run` does on a GPU's arrays, or None if only the host gives its results.
@@ -119,6 +120,13 @@ class Library(Op):
         if self.transposed is None:
             return super().adjoint(node, cotangent, position)
         return self.transposed(node, cotangent, position)
+
+
+@dataclass(frozen=True)
+class OpaqueStep(Library):
+    """A step that may have effects. Its first operand and its last result are the token that keeps such in order."""
+
+    foldable, has_effects = False, True
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,57 @@
+"""Decides what a trace should not have gone into, from the frames in which it has failed.
+
+An installed package is traced like the user's own code, which suits one that is just NumPy. So is the Python code of
+SciPy's and NumPy's classes. Where that fails, the call is traced again with the package or the class opaque.
+"""
+
+from __future__ import annotations
+
+import itertools
+import traceback
+from types import FrameType, FunctionType
+from typing import Any
+
+from tracejit.errors import is_foreign, is_user_file
+from tracejit.frontend.core import special_methods
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(dict.get(frame.f_globals, "__name__")).partition(".")[0]
+
+
+def library_frames(innermost: FrameType, first: FrameType | None) -> list[FrameType]:
+    """Return the frames below the user's last, from the outermost on. `first` has called the traced function.
+
+    If that function is itself installed, its package counts as the user's.
+    """
+    stack = (frame for frame, _ in traceback.walk_stack(innermost))
+    frames = [*itertools.takewhile(lambda frame: frame is not first, stack)]
+    traced = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]
+    own = [frame for frame in traced if not is_foreign(frame.f_code.co_filename, traced[-1].f_code.co_filename)]
+    return frames[: frames.index(own[0])][::-1] if own else []
+
+
+def called_package(frames: list[FrameType]) -> str | None:
+    """Return the first installed package that the user's code has called, of those that are traced into."""
+    return next((_package_of(frame) for frame in frames if is_user_file(frame.f_code.co_filename)), None)
+
+
+def numeric_class(frames: list[FrameType]) -> type | None:
+    """Return the class of SciPy's or NumPy's whose method the user's code has called, if it has."""
+    if not frames or _package_of(frame := frames[0]) not in ("numpy", "scipy") or not frame.f_code.co_argcount:
+        return None
+    owner: Any = frame.f_locals.get(frame.f_code.co_varnames[0])
+    kind = owner if issubclass(type(owner), type) else type(owner)
+    return kind if kind.__module__.partition(".")[0] == _package_of(frame) else None
+
+
+def is_in_scipy(frames: list[FrameType]) -> bool:
+    """Return whether the user's code may have called SciPy's directly. What is compiled has no frame of its own."""
+    return bool(frames) and (_package_of(frames[0]) == "scipy" or frames[0].f_globals is vars(special_methods))
+
+
+def packages_of(real: Any) -> set[str]:
+    """Return the packages that define a function, or the class that something is or has."""
+    kind = real if issubclass(type(real), type) else type(real)
+    modules = [real.__globals__.get("__name__")] if type(real) is FunctionType else []
+    return {str(module).partition(".")[0] for module in modules or [base.__module__ for base in kind.__mro__]}

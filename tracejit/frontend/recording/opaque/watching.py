@@ -1,0 +1,161 @@
+"""Finds what an opaque step can reach, and whether it has changed that."""
+
+from __future__ import annotations
+
+import gc
+import operator
+import pickle
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit.errors import installed_package, is_library
+from tracejit.frontend.capture.containers import snapshot_of
+from tracejit.frontend.capture.holders import read_slot
+from tracejit.frontend.capture.immutables import PLAIN
+from tracejit.frontend.capture.reach import holdings
+from tracejit.frontend.core.wrapper import Wrapper
+
+_LEAVES = frozenset((*PLAIN, float, complex, np.float64, np.ufunc, weakref.ref))
+_LEAVES |= {types.ModuleType, types.FrameType, types.CodeType}
+WITH_CONTENTS = (np.ndarray, list, dict, set, deque)
+_HEAP_TYPE = 1 << 9
+
+
+@lru_cache(maxsize=1024)
+def _is_followed(module: Any) -> bool:
+    """Return whether a module is the user's own, so that the globals which its functions name count as reached."""
+    return not (is_library(module) or installed_package(getattr(sys.modules.get(module), "__file__", None) or ""))
+
+
+def _is_compiled(kind: type) -> bool:
+    """Return whether it is the type of one of numba's or Cython's functions, which read no variable of the user's."""
+    name = kind.__name__
+    return "cython_function" in name or (
+        name.endswith(("Dispatcher", "UFunc")) and kind.__module__.startswith("numba.")
+    )
+
+
+def parts_of(x: Any) -> list[Any]:
+    """Return the objects that `x` holds."""
+    kind = type(x)
+    if kind is types.FunctionType or issubclass(kind, type | Wrapper):
+        found = holdings(x, _is_followed)
+        return [x.function] if issubclass(kind, Wrapper) else [item for each in found for _, item in each.entries()]
+    if kind is np.ndarray:
+        return [*x.flat] if x.dtype.hasobject else []
+    if _is_compiled(kind):
+        return []
+    attributes = read_slot(x, "__dict__")  # asking for it changes what the collector lists
+    return [attributes, *gc.get_referents(x), *(dict.keys(x) if issubclass(kind, dict) else ())]
+
+
+def state_of(x: Any) -> Any:
+    """Return an array's bytes, or the parts of anything else. `is_same` compares two states."""
+    return np.asarray(x).tobytes() if issubclass(type(x), np.ndarray) else parts_of(x)
+
+
+def is_same(old: Any, new: Any) -> bool:
+    return old == new if type(old) is bytes else len(old) == len(new) and all(map(operator.is_, old, new))
+
+
+def owner_of(x: Any) -> Any:
+    """Return the array that an array is a view of. Anything else is its own owner."""
+    while issubclass(type(x), np.ndarray) and issubclass(type(x.base), np.ndarray):
+        x = x.base
+    return x
+
+
+class Reachable:
+    """The real objects that some code could get to from `roots`."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.objects: dict[int, Any] = {}
+        pending = [*roots]
+        while pending:
+            if type(x := pending.pop()) not in _LEAVES and id(x) not in self.objects:
+                self.objects[id(x)] = x
+                pending += parts_of(x)
+        self.arrays = [x for x in self.objects.values() if issubclass(type(x), np.ndarray)]
+        self.owners = {*self.objects, *[id(owner_of(x)) for x in self.arrays]}
+
+    def has(self, x: Any, name: str | None = None) -> bool:
+        """Return whether they include `x` or its memory. With a `name`, `x` is a module's globals, and that is one."""
+        if name is not None:
+            functions = [each for each in self.objects.values() if type(each) is types.FunctionType]
+            spaces = [space for each in functions for space in holdings(each, _is_followed) if space.owner is x]
+            return id(x) in self.objects or any(name == key for space in spaces for key, _ in space.entries())
+        if not issubclass(type(x), np.ndarray):
+            return id(x) in self.objects
+        return id(owner_of(x).base) in self.objects or any(np.may_share_memory(x, other) for other in self.arrays)
+
+
+def fingerprint(objects: Sequence[Any]) -> list[Any] | None:
+    """Return the state of each object, or None if some extension's type has one that it does not show."""
+    try:
+        return [*map(state_of, objects), *[pickle.dumps(x) for x in objects if _has_hidden_state(type(x))]]
+    except Exception:
+        return None
+
+
+def _has_hidden_state(kind: type) -> bool:
+    """Return whether a class is written in C, and is none of Python's or NumPy's."""
+    bases = [base for base in kind.__mro__ if not base.__flags__ & _HEAP_TYPE or "__pyx_vtable__" in vars(base)]
+    packages = {base.__module__.partition(".")[0] for base in bases}
+    return not (packages <= {*sys.stdlib_module_names, "numpy"} or _is_compiled(kind))
+
+
+@lru_cache(maxsize=4096)
+def compiled(source: str, mode: str = "eval") -> types.CodeType:
+    return compile(source, "<tracejit opaque step>", mode)
+
+
+class Watch(NamedTuple):
+    """What a trace has read of the user's state, which a step must not change behind its back.
+
+    `expression` gives a tuple of it all, from the guard function's variables.
+    """
+
+    expression: str
+    labels: tuple[str | None, ...]  # None for what no stand-in could keep traced code from reading
+    copied: tuple[int, ...]  # the positions of the arrays and containers whose contents the trace relies on
+
+    def observe(self, namespace: dict, scope: dict, reachable: Reachable) -> tuple[tuple, dict[int, Any]]:
+        """Return the objects, and the contents of those that a step might change."""
+        items, contents = eval(compiled(self.expression), namespace, scope), dict[int, Any]()
+        for position in self.copied:
+            if isinstance(item := items[position], np.ndarray):
+                contents[position] = item.tobytes() if reachable.has(item) else b""
+            elif isinstance(item, WITH_CONTENTS):
+                contents[position] = item.copy() if type(item) in (list, dict) else parts_of(item)
+        return items, contents
+
+    def changes(self, before: tuple, after: tuple) -> dict[str | None, bool]:
+        """Return the label of whatever differs between two observations, and whether it is now another object."""
+        found: dict[str | None, bool] = {}
+
+        def compare(label: str | None, old: Any, new: Any) -> None:
+            is_equal = type(old) is type(new) and type(old) in (*PLAIN, float, types.MethodType) and old == new
+            if not (is_equal or (type(old) is type(new) is tuple and is_same(old, new))):
+                # Nothing can intercept `is None` or `is True`.
+                found[label if {type(old), type(new)}.isdisjoint((type(None), bool)) else None] = True
+
+        for label, old, new in () if is_same(before[0], after[0]) else zip(self.labels, before[0], after[0]):
+            if old is not new:
+                compare(label, old, new)
+        for position, old in before[1].items():
+            label, new = self.labels[position], after[1].get(position, old)
+            has_items = type(before[0][position]) in (list, dict) and type(new) is type(old) and len(old) == len(new)
+            if has_items and (is_same([*old], [*new]) if type(old) is dict else snapshot_of(old) is None):
+                for key in old if type(old) is dict else range(len(old)):
+                    if old[key] is not new[key]:
+                        compare(f"{label}[{key if type(key) in PLAIN else ''}]", old[key], new[key])
+            elif type(old) is dict or not is_same(old, new):
+                found.setdefault(label, False)
+        return found
