@@ -3,7 +3,9 @@
 import numpy as np
 from numpy import linalg
 from scipy import linalg as scipy_linalg
+from scipy import sparse
 from scipy.linalg import lapack
+from scipy.sparse import linalg as solvers
 
 from tests.cases import Case, real, unit
 from tracejit import tree
@@ -175,4 +177,80 @@ BANDED = [
         real(5),
     ),
 ]
-LINALG = [*DENSE, *BANDED]
+
+PATTERN = sparse.csr_array(np.array([[4.0, 0, 1, 0], [0, 0, 0, 0], [2, 0, 5, 1], [0, 1, 0, 3]]))  # with 7 entries
+DIFFERENCES = sparse.diags_array([-1.0, 1.0], offsets=[0, 1], shape=(4, 5), format="csr")
+ROWS, COLUMNS = np.array([0, 3, 1, 3, 2, 0, 2]), np.array([0, 1, 1, 1, 2, 3, 0])  # with one position twice
+
+
+def with_values(values):
+    return sparse.csr_array((values, PATTERN.indices, PATTERN.indptr), shape=(4, 4))
+
+
+def diffusion(k):
+    """Return a positive definite matrix, if k is real."""
+    return sparse.eye_array(5) + DIFFERENCES.T @ sparse.diags_array(np.exp(k)) @ DIFFERENCES
+
+
+def products(values, x):
+    a = with_values(values)
+    return a @ x[:, 0], a.T @ x, x.T @ a, PATTERN @ x, PATTERN.T.dot(x[:, 1])
+
+
+def other_formats(values, x):
+    entries = sparse.coo_array((values, (ROWS, COLUMNS)), shape=(4, 4))
+    bands = sparse.dia_array((values[:6].reshape(2, 3), [0, -1]), shape=(4, 4))
+    blocks = sparse.bsr_array((values[:4].reshape(2, 1, 2), [1, 0], [0, 1, 1, 2, 2]), shape=(4, 4))
+    return entries @ x, x @ bands, blocks @ x, sparse.csc_matrix((values, (ROWS, COLUMNS))) * x, (-2 * entries).data
+
+
+def arithmetic(values, x):
+    a, b = with_values(values), sparse.diags_array([x[1:], 2.0, x[:2]], offsets=[-1, 0, 2], shape=(4, 4))
+    mixed = (a * x[0] - b.T / (3 + x[1])).conj() + a.multiply(np.outer(x, x)) + b.tocsr() * x
+    return mixed.toarray(), (a @ b).sum(0), (a + b).diagonal(-1), (a - b).trace(), sparse.triu(a, 1) @ x, b.mean()
+
+
+def structured(values, x):
+    a, b = with_values(values), sparse.spdiags(np.stack([x[:2], x[2:]]), [0, 1], 2, 2)
+    blocks = sparse.block_array([[a, None], [sparse.csr_array(x[None]), b.tocsr()[:1]]], format="csr")
+    return (
+        blocks[[4, 0, 2]][:, 1:].toarray(),
+        sparse.kron(b, a @ a) @ np.tile(x, 2),
+        sparse.kronsum(b, a).diagonal(),
+        sparse.block_diag([a, b]) @ values[:6],
+    )
+
+
+def direct_solves(values, b):
+    a = with_values(values) + 3 * sparse.eye_array(4)
+    return (
+        solvers.spsolve(a, b[:, 0]),
+        solvers.spsolve(a.T, b),
+        solvers.spsolve_triangular(sparse.tril(a, format="csr"), b),
+        solvers.spsolve_triangular(sparse.triu(a, format="csc"), b[:, 1], lower=False, unit_diagonal=True),
+    )
+
+
+def conjugate_gradients(k, b):
+    a = diffusion(k)
+    jacobi = sparse.diags_array(1 / a.diagonal())
+    return solvers.cg(a, b, b / 2, rtol=0, atol=1e-13, M=jacobi)[0], solvers.minres(a, b, rtol=1e-14, shift=k[0] / 9)[0]
+
+
+def krylov_solves(values, b):
+    a = with_values(values) + 3 * sparse.eye_array(4)
+    methods = solvers.bicg, solvers.bicgstab, solvers.qmr
+    return [method(a, b, rtol=1e-13)[0] for method in methods], solvers.gmres(a.toarray(), b, rtol=1e-13, restart=4)[0]
+
+
+SPARSE = [
+    *of_both("sparse products", products, real(7), real(4, 2)),
+    *of_reals("sparse formats", other_formats, real(7), real(4)),
+    *of_complex("sparse arithmetic", arithmetic, real(7), real(4)),
+    *of_reals("sparse blocks", structured, real(7), real(4)),
+    *of_complex("spsolve", direct_solves, unit(7), real(4, 2)),
+    *of_reals("spsolve", lambda k, b: solvers.spsolve(diffusion(k).tocsc(), b), real(4), real(5)),
+    *of_reals("cg", conjugate_gradients, real(4), real(5)),
+    *of_complex("krylov", krylov_solves, unit(7), real(4)),
+]
+LINALG = [*DENSE, *BANDED, *SPARSE]

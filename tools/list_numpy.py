@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import scipy.special
 
 import tracejit  # noqa: F401 (registers the functions)
@@ -15,6 +16,8 @@ from tracejit.frontend.numpy_api import densities, families, polynomials, specia
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.methods import ARRAY_ATTRIBUTES
 from tracejit.frontend.numpy_api.reductions import COMBINES
+from tracejit.frontend.numpy_api.sparse.assembly import assembles
+from tracejit.frontend.numpy_api.sparse.solvers import solves
 from tracejit.frontend.numpy_api.tables import DERIVATIVES, FUNCTIONS, SCIPY_FUNCTIONS
 from tracejit.frontend.numpy_api.ufuncs import UFUNCS
 
@@ -94,6 +97,8 @@ def compiled() -> dict[str, Iterable[str | None]]:
 
 def differentiable_steps() -> dict[str, Iterable[str | None]]:
     names = [name for name in map(name_of, DERIVATIVES) if name and name not in SCIPY_FUNCTIONS]
+    in_sparse = [name for name in assembles if hasattr(scipy.sparse, name)] + [f"linalg.{name}" for name in solves]
+    names += [f"scipy.sparse.{name}" for name in in_sparse]
     packages = sorted({name.split(".")[1] for name in names if name.startswith("scipy.")})
     rows: dict[str, Any] = {f"`scipy.{package}`": within(f"scipy.{package}", names) for package in packages}
     compiled_ufuncs = special.SPECIAL_UFUNCS.keys() - special.SLOPES.keys() | {"erf", "erfc"}

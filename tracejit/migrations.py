@@ -31,6 +31,8 @@ _LEFT = {
     "frontend.numpy_api.special": dict.fromkeys(["InSciPy", "_tangent"], "frontend.numpy_api.special_derivatives"),
     "frontend.numpy_api.step_derivatives": {
         "_adjugate_tangent": "frontend.numpy_api.linalg.determinants",
+        "_SparseProduct": "migrations:_StoredSparseProduct",
+        **dict.fromkeys(["_sparse_tangent", "_sparse_transposed"], "migrations:_no_rule"),
         "_solve_tangent": "frontend.numpy_api.linalg.systems:_tangent",
         "_solve_transposed": "frontend.numpy_api.linalg.systems:_cotangent",
         "adjugate_of": "frontend.numpy_api.linalg.determinants:_Adjugate",
@@ -67,6 +69,26 @@ def _resolve(path: str) -> Any:
 def _compiled(function: Any, *options: Any) -> Any:
     """Rebuild a compiled function whose options were stored one by one."""
     return _resolve("jit.compiled:Compiled")(function, _resolve("jit.options:Options")(*options))
+
+
+class _StoredSparseProduct:
+    """The function of a step that multiplied by a sparse matrix, which a kernel does today."""
+
+    matrix: Any
+    transposed: bool
+    takes_out = is_gated = False
+
+    def run(self, *operands: Any) -> Any:
+        matrix = self.matrix.build(operands)
+        return (matrix.T if self.transposed else matrix) @ operands[-1]
+
+    def _no_other_form(self, *_: Any) -> None:
+        return None
+
+    on_device = vectorized = decomposed = in_loop = _no_other_form
+
+
+_no_rule = None
 
 
 def library_step(state: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from tracejit.ir.routines import Body, For, Instruction, Register, While, bodies
 from tracejit.ir.sizes import Size
 
 _SHORT_WORK = 1 << 16  # additions, up to which a loop is counted as a part of the iteration around it
+_LIGHT_WORK = 1 << 8  # additions for each element, up to which one pass over an array need not poll
 
 
 class Fuel:
@@ -28,6 +29,10 @@ class Fuel:
         with left.builder.if_then((left < 0).value, likely=False):
             self._poll(POLLED_WORK)
             self._left.set(left.constant(POLLED_WORK))
+
+    def owe(self, work: Vector) -> None:
+        """Spend without polling, which is left to the next `spend`."""
+        self._left.set(self._left.get() - work)
 
     def settle(self) -> None:
         """Report the work since the last poll, so that many short launches add up."""
@@ -77,6 +82,11 @@ class PollingEmitter(RoutineEmitter):
                 yield counter
                 if not is_short:
                     self.fuel.spend(work)
+            return
+        if instruction.is_ragged and work <= _LIGHT_WORK:  # batches or unrolling would cost more than a short row does
+            self.fuel.owe(count * work)
+            with loop(builder, 0, count, rolled=True) as counter:
+                yield counter
             return
         with loop(builder, 0, count, batch := max(POLLED_WORK // work, 1), rolled=True) as start:
             stop = intrinsic("smin", start + batch, count)

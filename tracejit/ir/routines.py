@@ -82,7 +82,8 @@ class Spread(Enum):
 class For(NamedTuple):
     """A loop over `range(count)`, which ends early if `condition` is false before an iteration.
 
-    The count is evaluated once, and is at most the variable's extent.
+    The count is evaluated once, and is at most the variable's extent. A loop `is_ragged` if it runs between two
+    positions that were read from memory, as over a sparse matrix's row. It is then likely to be far shorter than that.
     """
 
     variable: Variable
@@ -90,6 +91,7 @@ class For(NamedTuple):
     body: Body
     condition: Expression = TRUE
     spread: Spread | None = None
+    is_ragged: bool = False
 
 
 class While(NamedTuple):

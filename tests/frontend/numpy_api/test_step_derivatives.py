@@ -177,11 +177,6 @@ def test_a_refusal_names_what_lacks_a_derivative(function, words):
         grad(lambda x: function(x).sum())(np.arange(1.0, 5))
 
 
-def test_the_values_of_a_sparse_matrix_have_no_derivative():
-    with pytest.raises(TraceError, match="has no derivative"):
-        grad(lambda values: (csr_array((values, [0, 1], [0, 1, 2])) @ values).sum())(normal(2))
-
-
 def test_a_step_whose_derivative_is_not_needed_may_have_none():
     def loss(x):
         return np.where(x > np.quantile(x, 0.5, method="inverted_cdf"), x, 0).sum() + x[np.argsort(x)[0]]

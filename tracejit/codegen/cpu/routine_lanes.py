@@ -103,7 +103,7 @@ class LaneEmitter(PollingEmitter):
         self._mask, self._under_mask = outer
 
     def _ragged_loop(self, instruction: For) -> None:
-        variable, iterations, body, condition, _ = instruction
+        variable, iterations, body, condition, *_ = instruction
         count, counter = self.evaluate(iterations), StackSlot(self.scope.number(0))
         inside = list(instructions(body))
         if condition is TRUE and len(inside) <= _MOST_COPIED and not any(isinstance(x, For | While) for x in inside):

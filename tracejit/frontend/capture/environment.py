@@ -183,7 +183,7 @@ class Environment:
     def sparse_stand_in(self, matrix: Any) -> MadeMatrix:
         if self.trace.opaque.claims(matrix):
             refuse_opaque("this sparse matrix is opaque.")
-        return MadeMatrix(matrix)
+        return MadeMatrix.of(matrix)
 
     def effect_count(self) -> int:
         """Return a count of the arrays written, the lines printed and the generators drawn from."""
@@ -539,7 +539,7 @@ class Environment:
         if (copy := instances.capture_instance(self, real, name, label)) is not None:
             return copy
         if tree.is_sparse(real):
-            matrix = CapturedMatrix(MatrixSource(real, name, functools.partial(self.capture, label=label)))
+            matrix = CapturedMatrix(MatrixSource(real, name, label, self))
             return self.remember(real, name, deepcopy(real) if self.is_dry_run else matrix, mutable=True)
         if kind in GENERATORS:
             copy = deepcopy(real) if self.is_dry_run else CapturedGenerator(real, name)

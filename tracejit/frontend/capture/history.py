@@ -22,6 +22,7 @@ class History:
 
     integers: dict[str, int | None] = field(default_factory=dict)
     sizes: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # the latest, and what `changes_of` gave
+    presumed: dict[str, int] = field(default_factory=dict)  # what stands for `changes_of` a length that has had none
     traces: int = 0
     failures_with_sizes: int = 0  # the latest traces in a row that succeeded only with constant sizes
     read_lists: set[str] = field(default_factory=set)
@@ -46,6 +47,10 @@ class History:
 
     def is_log(self, container: Any, label: str) -> bool:
         return label not in self.read_lists and self.has_changed(outline_of(container), f"length of {label}")
+
+    def presume_varying(self, *labels: str) -> None:
+        """Make the lengths of these vectors one symbol from their first trace on."""
+        self.presumed.update(dict.fromkeys(labels, hash(labels)))
 
     def presume_log(self, label: str) -> None:
         self.integers[f"length of {label}"] = None

@@ -66,15 +66,26 @@ def _packed_strides(environment: Environment, real: Any, name: str, shape: Shape
     return tuple(strides)
 
 
+def _size_of(environment: Environment, label: str, key: str, value: int, expression: str, what: str) -> int:
+    changes = environment.changes_of(value, f"{what} of {key}") if label else None
+    if changes is None and what == "axis 0" and not environment.trace.options.fixes_sizes:
+        changes = environment.history.presumed.get(label)
+    if changes is None or value < 2:
+        return value
+    return environment.trace.sizes.extent(value, expression, f"{what} of {label}", changes)
+
+
+def capture_extents(environment: Environment, shape: Shape, expression: str, label: str) -> Shape:
+    """Return the shape of something that has no strides, and guard it. The guard function has it in `expression`."""
+    size_of = partial(_size_of, environment, label, environment.history_key(f"{label} of rank {len(shape)}"))
+    extents = tuple(size_of(n, f"{expression}[{axis}]", f"axis {axis}") for axis, n in enumerate(shape))
+    environment.guard_function.require(f"{expression} == {extents}", "the shape of {} changes")
+    return extents
+
+
 def capture_layout(environment: Environment, real: Any, name: str, label: str) -> tuple[Shape, Shape]:
     """Return an array's shape and its strides in elements, and guard them and its dtype."""
-    key = environment.history_key(f"{label} of rank {len(real.shape)}")
-
-    def size_of(value: int, expression: str, what: str) -> int:
-        changes = environment.changes_of(value, f"{what} of {key}") if label else None
-        if changes is None or value < 2:
-            return value
-        return environment.trace.sizes.extent(value, expression, f"{what} of {label}", changes)
+    size_of = partial(_size_of, environment, label, environment.history_key(f"{label} of rank {len(real.shape)}"))
 
     def own_stride(axis: int) -> int:
         sign = -1 if actual[axis] < 0 else 1

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tracejit.frontend.capture import sparse
 from tracejit.frontend.capture.builtin_functions import REPLACEMENTS
 from tracejit.frontend.capture.holders import Change, Holder
 from tracejit.frontend.core.poison import contents_of, is_list_stand_in, untraceable
@@ -63,7 +64,8 @@ def _dispatched(function: Callable[..., Any]) -> Replacement:
 
     One stand-in for each function, so that `reduction is np.sum` still holds.
     """
-    return Replacement(function, dispatch, function)
+    is_sparse = str(getattr(function, "__module__", "")).startswith("scipy.sparse")
+    return Replacement(function, sparse.call_function if is_sparse else dispatch, function)
 
 
 def _signature(function: Any, **options: Any) -> Any:

@@ -78,7 +78,7 @@ _NUMERIC: dict[str, Any] = {
     "scipy.sparse": _names(
         "bicg bicgstab block_diag bmat cg connected_components diags diags_array dijkstra eye eye_array gmres hstack "
         "block_array identity kron kronsum laplacian lsqr minres norm shortest_path spdiags spsolve "
-        "spsolve_triangular tril triu vstack " + " ".join(_MATRICES)
+        "spsolve_triangular tril triu vstack cgs gcrotmk lgmres lsmr qmr tfqmr " + " ".join(_MATRICES)
     ),
     "scipy.special": _AllBut(_names("errstate geterr seterr")),
 }

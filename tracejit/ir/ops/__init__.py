@@ -33,6 +33,7 @@ from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map, apply, cast, scale, sig
 from tracejit.ir.ops.scan import Replay, Scan
 from tracejit.ir.ops.selection import Independent, Kink, Reach, Reserve, Select
 from tracejit.ir.ops.sorting import SearchSorted, Sort
+from tracejit.ir.ops.sparse import SparseProduct
 from tracejit.ir.ops.stores import Snapshot, Store
 
 __all__ = [
@@ -81,6 +82,7 @@ __all__ = [
     "Slice",
     "Snapshot",
     "Sort",
+    "SparseProduct",
     "Store",
     "Transpose",
     "Update",

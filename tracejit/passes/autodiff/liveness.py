@@ -172,6 +172,8 @@ class Liveness:
             return
         if isinstance(op, ops.Select):
             return self.add(operand, self.masks.chosen(mask, node, position))
+        if isinstance(op, ops.SparseProduct):
+            return self.add(operand, None)
         has_gaps = isinstance(op, ops.Gather | ops.Window) or (isinstance(op, ops.Scatter) and not op.accumulate)
         if isinstance(op, ELEMENTWISE) or (mask is None and not has_gaps):
             return self.add(operand, mask)

@@ -21,7 +21,7 @@ from tracejit.ir.ops.complex import Complex, Component
 from tracejit.ir.ops.library import Library, OnPairs
 from tracejit.ir.ops.movement import Linear
 from tracejit.ir.plan import Boundary
-from tracejit.ir.regions import graph_of
+from tracejit.ir.regions import graph_of, types_of
 from tracejit.passes.graph.complex_formulas import FORMULAS, Pair
 
 RealForm = Value | Pair
@@ -98,6 +98,10 @@ class _PartSplitter:
         op = node.op
         if isinstance(op, ops.Call):
             return self.run(op.body, operands)
+        if isinstance(op, ops.SparseProduct):
+            return self.run(
+                graph_of(lambda *given: [op.expanded(*given)], types_of(node.inputs), node.source), operands
+            )
         if isinstance(op, ops.Kink | ops.Checkpoint):
             return operands[:1]
         if isinstance(op, Scan | Cond):

@@ -73,6 +73,8 @@ class _Simplifier(Builder):
         op, kind, operands, result = node.op, type(node.op), node.inputs, node.outputs[0]
         if isinstance(op, ops.Call):
             return tuple(inline(op.body, operands))
+        if isinstance(op, ops.SparseProduct):
+            return (op.expanded(*operands),)
         if op.is_library or isinstance(op, Control):
             pass
         elif not operands:

@@ -37,7 +37,7 @@ _LIBRARY = 40  # the least cost of a function that takes one lane at a time
 def most_trips(loop: For | While) -> int:
     """Return a loop's iterations if the sizes decide them, and otherwise a guess."""
     is_guessed = isinstance(loop, While) or loop.condition is not TRUE or same(loop.variable.extent, MOST_ITERATIONS)
-    return GUESSED_TRIPS if is_guessed or not isinstance(loop, For) else loop.variable.extent
+    return GUESSED_TRIPS if is_guessed or not isinstance(loop, For) or loop.is_ragged else loop.variable.extent
 
 
 def typical_trips(loop: For | While, lanes: int) -> int:

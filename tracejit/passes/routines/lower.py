@@ -31,6 +31,7 @@ from tracejit.passes.routines.simplify import simplified
 
 _UINT64 = np.dtype(np.uint64)
 _LOOSEST = 1 << 26  # a greater bound on a count comes from a dtype, and says nothing about the work
+_CLAMPS = ops.Map("minimum"), ops.Map("maximum")
 _INT64_RANGE = -(1 << 63), (1 << 63) - 1
 
 
@@ -100,6 +101,13 @@ def _is_integer(value: Value) -> bool:
     return value.dtype.kind in "iu"
 
 
+def _is_read(value: Value | None) -> bool:
+    """Return whether an integer is an element of an array, apart from conversions and clamps."""
+    while value is not None and (isinstance(value.op, ops.Cast) or value.op in _CLAMPS):
+        value = value.operands[0]
+    return value is not None and isinstance(value.op, ops.Gather)
+
+
 def _read_only(array: LazyArray) -> LazyArray:
     return replace(array, is_writable=False)
 
@@ -128,6 +136,7 @@ class _Counting(NamedTuple):
     iterations: Expression
     test: Value
     most: int  # that the sizes allow
+    is_ragged: bool
 
 
 class _RoutineLowering:
@@ -306,7 +315,8 @@ class _RoutineLowering:
             builder.add(While(results[0], tuple(body)))
         else:
             iterations = counting.iterations if counting else number(variable.extent)
-            builder.add(For(variable, iterations, tuple(body), TRUE if is_whole else results[0]))
+            is_ragged = counting is not None and counting.is_ragged
+            builder.add(For(variable, iterations, tuple(body), TRUE if is_whole else results[0], None, is_ragged))
             results |= {n: _advanced(first[n], step, iterations) for n, step in steps.items() if is_whole}
         results |= {0: FALSE} if op.length is None else {}
         return [*[homes.get(n) or LazyArray.uniform(results[n]) for n in range(count)], *stacks]
@@ -382,8 +392,11 @@ class _RoutineLowering:
             one, size = literal(1, _UINT64), literal(abs(step), _UINT64)
             count = Apply("floor_divide", _UINT64, (Apply("subtract", _UINT64, (count, one)), size))
             count = Apply("add", _UINT64, (count, one))
-        count = cast(Apply("minimum", _UINT64, (count, literal(MOST_ITERATIONS, _UINT64))), INT64)
-        count = count if is_tested else select(_less(low, high), count, number(1))
+        if not bounds.lies_in(0, MOST_ITERATIONS - 1):
+            count = Apply("minimum", _UINT64, (count, literal(MOST_ITERATIONS, _UINT64)))
+        count = cast(count, INT64) if is_tested else select(_less(low, high), cast(count, INT64), number(1))
         most = maximum((bounds.high - bounds.low) // abs(step) + 1, 1)
         iterations = self.builder.evaluated(select(operands[0].element(()), count, number(0)))
-        return _Counting(iterations, limit.test, most if value_of(most) <= _LOOSEST else MOST_ITERATIONS)
+        if value_of(most) > _LOOSEST:
+            return _Counting(iterations, limit.test, MOST_ITERATIONS, False)
+        return _Counting(iterations, limit.test, most, _is_read(node.inputs[position]) and _is_read(outer))

@@ -17,6 +17,7 @@ from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.linalg import each_matrix
 from tracejit.frontend.library.tangents import require_fixed
+from tracejit.frontend.numpy_api.derivatives import constant_option
 from tracejit.frontend.numpy_api.linalg.solves import factors_only, unless_failed
 from tracejit.frontend.numpy_api.linalg.systems import MatrixSystem
 from tracejit.frontend.numpy_api.matrices import counting
@@ -73,13 +74,13 @@ class Banded(MatrixSystem):
 
 
 def _banded(below: Any, above: Any) -> Banded:
-    require_fixed(**{"l_and_u": [count for count in (below, above) if type(count) is Tracer]})
-    return Banded(operator.index(below), operator.index(above))
+    return Banded(*map(operator.index, constant_option("l_and_u", [below, above])))
 
 
 @derivative_of("scipy.linalg.solve_banded")
 def _solve_banded(x: Any, d: Any, l_and_u: Any, ab: Any, b: Any, *args: Any, **options: Any) -> Any:
-    return _banded(*l_and_u).change_of_solution(as_array(ab), d(ab), x, d(b))
+    below, above = constant_option("l_and_u", l_and_u)
+    return _banded(below, above).change_of_solution(as_array(ab), d(ab), x, d(b))
 
 
 def _change_with_half(half: Any, change: Any, lower: Any, x: Any, db: Any) -> Any:

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.core.registry import Registry
-from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.linalg import each_matrix
+from tracejit.frontend.numpy_api.derivatives import held
 from tracejit.frontend.numpy_api.linalg.systems import LinearStep
 from tracejit.frontend.operands import as_array
-from tracejit.ir import ops
 
 derivative_of = Registry()
 
@@ -42,7 +41,7 @@ class _Frechet(LinearStep):
         if da is None:
             return self(a, de)
         # A large e would cost the exponential more squarings, and so accuracy.
-        largest = Tracer.holding(ops.apply("stop_gradient", abs(e).max((-2, -1), keepdims=True, initial=0).read()))
+        largest = held(abs(e).max((-2, -1), keepdims=True, initial=0))
         scale = np.where(largest > 0, largest, 1)
         change = _blocks(da, np.zeros_like(e) if de is None else de / scale)
         return self(_blocks(a, e / scale), change)[..., :size, size:] * scale

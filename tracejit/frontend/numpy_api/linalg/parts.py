@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.numpy_api.derivatives import gathered
 from tracejit.frontend.numpy_api.matrices import counting, eye, tri
-from tracejit.frontend.operands import as_array, as_value, shape_of
+from tracejit.frontend.operands import as_array
 from tracejit.ir import ops
-from tracejit.ir.graph import INT64
 
 
 def is_complex(*arrays: Any) -> bool:
@@ -44,14 +43,8 @@ def mirrored(a: Any, lower: Any) -> Any:
     return with_diagonal(half + adjoint(half), a.real)
 
 
-def picked(x: Any, *positions: Any) -> Any:
-    """Return x[positions], without the check that indexing makes: a rule must leave the trace's tests alone."""
-    shape = ops.broadcast_shapes(*[shape_of(position) for position in positions])
-    return Tracer.holding(ops.Gather()(x.read(), *[as_value(position, INT64, shape) for position in positions]))
-
-
 def reordered(a: Any, order: Any) -> Any:
     """Return each matrix of a stack with its rows in the `order` that is given for it."""
     stack = ops.broadcast_shapes(a.shape[:-2], order.shape[:-1])
     places = [counting(extent).reshape(-1, *[1] * (len(stack) - axis)) for axis, extent in enumerate(stack)]
-    return picked(np.broadcast_to(a, stack + a.shape[-2:]), *places, order)
+    return gathered(np.broadcast_to(a, stack + a.shape[-2:]), *places, order)
