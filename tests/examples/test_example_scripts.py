@@ -1,4 +1,4 @@
-"""The autoencoder, VisualBackProp, the operator norm and the photograph classifier."""
+"""The autoencoder, VisualBackProp, the operator norm, the heat solver and the photograph classifier."""
 
 import contextlib
 import io
@@ -18,6 +18,7 @@ sys.path.insert(0, str(ROOT / "examples"))
 
 import autoencoder
 import classify
+import conductivity
 import mnist_data
 import operator_norm
 import pictures
@@ -293,3 +294,11 @@ def test_bad_sources_get_a_cause(run, files, tmp_path):
 def test_classes_are_numbered_when_their_names_cannot_be_had(capsys):
     assert classify.class_names(None, 1000)[285] == "class 285"
     assert "no names" in capsys.readouterr().err
+
+
+def test_the_conductivity_is_recovered_and_plotted(run, tmp_path):
+    with interpreting():
+        printed = run(conductivity, "--cells", 12, "--iterations", 25, "--output", tmp_path / "plate.png")
+    assert float(printed.partition("true field: ")[2].split()[0]) > 0.9
+    with Image.open(tmp_path / "plate.png") as picture:
+        assert picture.width > 2 * picture.height
