@@ -82,7 +82,7 @@ def recover(plate: Plate, measured: np.ndarray, noise: float, iterations: int) -
 
     def report(_: np.ndarray) -> None:
         misfits.append(float(latest))
-        progress.set_postfix_str(f"misfit {latest:.2f} × noise", refresh=False)
+        progress.set_postfix_str(f"misfit {latest:.2f} times the noise", refresh=False)
         progress.update()
 
     with tqdm(total=iterations, desc="L-BFGS", unit="step") as progress:
@@ -102,7 +102,8 @@ def hidden_field(plate: Plate) -> np.ndarray:
 
 def plot(truth: np.ndarray, found: np.ndarray, misfits: list[float], cells: int, path: Path) -> None:
     figure = Figure(figsize=(13, 4.3), layout="constrained")
-    maps, history = figure.subfigures(1, 2, wspace=0.05, width_ratios=(2.2, 1))
+    grid = figure.add_gridspec(1, 2, wspace=0.05, width_ratios=(2.2, 1))
+    maps, history = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     (left, middle), right = maps.subplots(1, 2), history.subplots()
     style = {"origin": "lower", "extent": (0, 1, 0, 1), "cmap": "RdBu_r", "vmin": -np.log(4), "vmax": np.log(4)}
     for axes, field, title in (left, truth, "True conductivity"), (middle, found, "Recovered from the thermometers"):

@@ -27,7 +27,7 @@ from tracejit.frontend.library.tangents import NoDerivative
 from tracejit.frontend.library.trials import is_compressed
 from tracejit.frontend.numpy_api.derivatives import held
 from tracejit.frontend.numpy_api.sparse.assembly import assembles, matrix_product, stored_values
-from tracejit.frontend.numpy_api.sparse.expressions import Compressed, Expression, Operand, stored, values_in
+from tracejit.frontend.numpy_api.sparse.expressions import Compressed, Expression, SparseArgument, stored, values_in
 from tracejit.frontend.numpy_api.sparse.solvers import solves
 from tracejit.frontend.numpy_api.sparse.tangents import with_tangent_of, without_derivative
 from tracejit.frontend.operands import as_array, from_array, shape_of
@@ -365,22 +365,22 @@ def _call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     if not has_rule or any(len(x.shape) != 2 for x in matrices):
         return _call_scipy(name, function, args, kwargs)
     # The expressions come first, since a step may sort its arguments.
-    described = _mapped(lambda x: Operand(type(x).detached(x), _expression_of(x)), _SparseMatrix, (args, kwargs))
-    args, kwargs = _mapped(operator.attrgetter("matrix"), Operand, described)
+    described = _mapped(lambda x: SparseArgument(type(x).detached(x), _expression_of(x)), _SparseMatrix, (args, kwargs))
+    args, kwargs = _mapped(operator.attrgetter("matrix"), SparseArgument, described)
     if name != "matmul" or (result := _kernel_product(*args)) is None:
         result = _call_scipy(name, function, args, kwargs)
     return _with_derivative(name, result, described[0], described[1], is_stored)
 
 
 def _with_derivative(name: str, result: Any, args: tuple, kwargs: dict, is_stored: bool) -> Any:
-    """Return a step's result with its derivative. Each sparse matrix in the arguments has become an `Operand`."""
+    """Return a step's result with its derivative. Each sparse matrix in the arguments has become a `SparseArgument`."""
     first = result[0] if type(result) is tuple else result
     array = first._attributes["data"] if type(first) is MadeMatrix else first
     if type(array) is not Tracer or array.known or not is_inexact(array.dtype):
         return result
-    given = _within(_mapped(lambda x: values_in(x.expression), Operand, (args, kwargs)))
+    given = _within(_mapped(lambda x: values_in(x.expression), SparseArgument, (args, kwargs)))
     causes = [as_array(x) for x in given if type(x) is Tracer]
-    expressions, keywords = _mapped(operator.attrgetter("expression"), Operand, (args, kwargs))
+    expressions, keywords = _mapped(operator.attrgetter("expression"), SparseArgument, (args, kwargs))
     try:
         if array.dtype.kind != "c" and any(x.dtype.kind == "c" for x in causes):
             raise NoDerivative("when it drops imaginary parts")

@@ -23,7 +23,7 @@ from tracejit.frontend.numpy_api.sparse.expressions import (
     Expression,
     Extents,
     Kronecker,
-    Operand,
+    SparseArgument,
     Sum,
     added_at,
     diagonal_matrix,
@@ -50,15 +50,15 @@ def as_expression(x: Any) -> Expression:
 def stored_values(name: str, form: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
     """Return the values that a call's result stores, if those are an argument's one for one, and else None.
 
-    Each sparse argument is an `Operand` whose tangent follows its stored values.
+    Each sparse argument is a `SparseArgument` whose tangent follows its stored values.
     """
-    first, *others = sorted(args, key=lambda x: type(x) is not Operand) or [options.get("arg1")]
+    first, *others = sorted(args, key=lambda x: type(x) is not SparseArgument) or [options.get("arg1")]
     if name in _CONSTRUCTORS and type(first) is tuple and (len(first) == 3 or form in ("coo", "dia")):
         return as_array(first[0])
-    if type(first) is not Operand:
+    if type(first) is not SparseArgument:
         return None
     values = type(first.matrix).parts(first.matrix)[1]["data"]
-    if name == "mul" and type(others[0]) is not Operand and not shape_of(others[0]):
+    if name == "mul" and type(others[0]) is not SparseArgument and not shape_of(others[0]):
         return values * others[0]
     return _ELEMENTWISE[name](values) if name in _ELEMENTWISE else None
 

@@ -115,7 +115,7 @@ class Sum(NamedTuple):
         return Entries(self.shape, *map(np.concatenate, zip(self.left.entries()[1:], self.right.entries()[1:])))
 
 
-class Product(NamedTuple):
+class Composition(NamedTuple):
     """The product of two matrices."""
 
     shape: Extents
@@ -126,7 +126,7 @@ class Product(NamedTuple):
         return self.left.times(self.right.times(x))
 
     def transposed(self) -> Expression:
-        return Product(self.shape[::-1], self.right.transposed(), self.left.transposed())
+        return Composition(self.shape[::-1], self.right.transposed(), self.left.transposed())
 
     def entries(self) -> Entries:
         raise NoDerivative("for a sparse matrix that was made by a product, by indexing or of blocks")
@@ -155,10 +155,10 @@ class Kronecker(NamedTuple):
 
 
 Leaf = Entries | Compressed | Dense
-Expression = Leaf | Sum | Product | Kronecker
+Expression = Leaf | Sum | Composition | Kronecker
 
 
-class Operand(NamedTuple):
+class SparseArgument(NamedTuple):
     """A sparse argument of a call."""
 
     matrix: SparseStandIn  # for SciPy
@@ -177,7 +177,7 @@ def diagonal_matrix(values: Any) -> Entries:
 
 
 def product(left: Expression, right: Expression) -> Expression:
-    return Product((left.shape[0], right.shape[1]), left, right)
+    return Composition((left.shape[0], right.shape[1]), left, right)
 
 
 def stored(form: str, shape: Extents, arrays: Callable[[str], Any]) -> Expression:

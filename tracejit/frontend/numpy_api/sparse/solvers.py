@@ -23,7 +23,7 @@ from tracejit.frontend.numpy_api.derivatives import call_with_tangent, constant_
 from tracejit.frontend.numpy_api.linalg.solves import unless_failed
 from tracejit.frontend.numpy_api.linalg.systems import System
 from tracejit.frontend.numpy_api.sparse.assembly import as_expression
-from tracejit.frontend.numpy_api.sparse.expressions import Expression, Operand, Sum, diagonal_matrix, tangent_of
+from tracejit.frontend.numpy_api.sparse.expressions import Expression, SparseArgument, Sum, diagonal_matrix, tangent_of
 from tracejit.frontend.operands import as_array
 from tracejit.ir.graph import Value
 
@@ -101,7 +101,7 @@ class _SparseSystem(System):
 
 def _solution(x: Any, info: Any, method: Any, matrix: Any, expression: Expression, b: Any, **options: Any) -> Any:
     """Return x, with the derivative of the solution of a x = b, which `method` finds for other right sides."""
-    if type(x) is not Tracer or type(b) is Operand:
+    if type(x) is not Tracer or type(b) is SparseArgument:
         raise NoDerivative("for a sparse right side")
     leaves: dict[Value, Leaf] = {}
 
@@ -131,7 +131,7 @@ def _solution(x: Any, info: Any, method: Any, matrix: Any, expression: Expressio
 
 
 def _as_operand(a: Any) -> tuple[Any, Expression]:
-    return a if type(a) is Operand else (as_array(a), as_expression(a))
+    return a if type(a) is SparseArgument else (as_array(a), as_expression(a))
 
 
 @solves("spsolve")
@@ -142,7 +142,7 @@ def _spsolve(name: str, x: Any, A: Any, b: Any, permc_spec: Any = None, use_umfp
 @solves("spsolve_triangular")
 def _spsolve_triangular(name: str, x: Any, A: Any, b: Any, *args: Any, **options: Any) -> Any:
     given = dict(zip(("lower", "overwrite_A", "overwrite_b", "unit_diagonal"), args), **options)
-    if given.get("overwrite_A") or given.get("overwrite_b") or type(A) is not Operand:
+    if given.get("overwrite_A") or given.get("overwrite_b") or type(A) is not SparseArgument:
         raise NoDerivative("for a dense matrix, or when it writes to an argument")
     lower, unit = (bool(constant_option(key, given.get(key, key == "lower"))) for key in ("lower", "unit_diagonal"))
     matrix, expression = A
