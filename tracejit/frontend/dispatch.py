@@ -174,11 +174,15 @@ def _call_pure(name: str, function: Callable[..., Any], args: tuple, kwargs: dic
         return _adopt(
             name, without_drawing(name, function, partial(compute, by_position, *args, *kwargs.values())), [], []
         )
-    if not _are_known(traced) or any(issubclass(type(x), SparseStandIn) for x in (*args, *kwargs.values())):
+    if not _are_known(traced) or _has_sparse([*args, *kwargs.values()]):
         return call_step(name, function, args, kwargs)
     if Tracer in map(type, traced) and any(type(x) is Number and isinstance(x, float | np.floating) for x in traced):
         return _step_or_now(name, function, args, kwargs)  # a float that meets an array may well change
     return call_now(name, function, args, kwargs)
+
+
+def _has_sparse(x: Any) -> bool:
+    return any(map(_has_sparse, x)) if type(x) in (list, tuple) else issubclass(type(x), SparseStandIn)
 
 
 def _makes_arrays_of_a_size(name: str, function: Callable[..., Any], args: tuple, kwargs: dict, traced: list) -> bool:

@@ -17,6 +17,7 @@ import numpy as np
 
 from tracejit import tree
 from tracejit.frontend.capture.layouts import capture_extents
+from tracejit.frontend.core.opaque import has_opaque
 from tracejit.frontend.core.poison import Poison
 from tracejit.frontend.core.trace import current_trace, refuse, refuse_opaque, run_operation
 from tracejit.frontend.core.tracer import Tracer
@@ -33,6 +34,7 @@ from tracejit.frontend.numpy_api.sparse.tangents import with_tangent_of, without
 from tracejit.frontend.operands import as_array, from_array, shape_of
 from tracejit.ir.dtypes import is_half, is_inexact
 from tracejit.ir.graph import Shape
+from tracejit.ir.ops.library import no_derivative
 
 if TYPE_CHECKING:
     from tracejit.frontend.capture.environment import Environment
@@ -314,10 +316,10 @@ def _require_canonical(origin: MatrixSource, name: str, is_certain: bool) -> Non
 
 
 def _call_scipy(name: str, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    if not any(map(_is_matrix, _within((args, kwargs)))):
+    if name not in _METHODS and function is not getattr(operator, function.__name__, None):
         return dispatch(function, *args, **kwargs)
     has_axis = len(args) > 1 or kwargs.get("axis") is not None
-    if args and type(args[0]) is CapturedMatrix and (name in _SORT_IN_PLACE or (name == "sum" and not has_axis)):
+    if type(args[0]) is CapturedMatrix and (name in _SORT_IN_PLACE or (name == "sum" and not has_axis)):
         _require_canonical(source_of(args[0]), name, is_certain=name == "power" or not has_axis)
     # A product with a dense array cannot fail, and its type follows from its operands' alone.
     is_product = name == "matmul" and any(type(x) is Tracer and x.shape for x in args)
@@ -361,7 +363,7 @@ def _call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     is_stored = all(type(x).assembled(x) is None for x in matrices)
     if name == "matmul" and is_stored and (result := _kernel_product(*args)) is not None:
         return result  # which has derivatives of its own
-    has_rule = current_trace().tapes and (name in assembles or name in solves)
+    has_rule = current_trace().tapes and (name in assembles or name in solves) and not has_opaque((args, kwargs))
     if not has_rule or any(len(x.shape) != 2 for x in matrices):
         return _call_scipy(name, function, args, kwargs)
     # The expressions come first, since a step may sort its arguments.
@@ -376,6 +378,8 @@ def _with_derivative(name: str, result: Any, args: tuple, kwargs: dict, is_store
     """Return a step's result with its derivative. Each sparse matrix in the arguments has become a `SparseArgument`."""
     first = result[0] if type(result) is tuple else result
     array = first._attributes["data"] if type(first) is MadeMatrix else first
+    if type(array) is not Tracer and not is_stored:  # it was made from matrices without their tangents
+        refuse(no_derivative(name, "when it returns this kind of object"))
     if type(array) is not Tracer or array.known or not is_inexact(array.dtype):
         return result
     given = _within(_mapped(lambda x: values_in(x.expression), SparseArgument, (args, kwargs)))
