@@ -217,6 +217,7 @@ def structured(values, x):
         blocks[[4, 0, 2]][:, 1:].toarray(),
         sparse.kron(b, a @ a) @ np.tile(x, 2),
         sparse.kronsum(b, a).diagonal(),
+        sparse.csr_matrix(PATTERN) * x + sparse.csr_matrix(a) ** 2 * x,
         sparse.block_diag([a, b]) @ values[:6],
     )
 

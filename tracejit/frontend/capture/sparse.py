@@ -358,8 +358,9 @@ def _call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     matrices = [*filter(_is_matrix, _within((args, kwargs)))]
     if name == "transpose" and len(args) == 1 and not kwargs and _is_plain(args[0]):
         return _Transposed(args[0])
-    if name == "mul" and type(matrices[0]).kind(matrices[0]).__name__.endswith("_matrix"):
-        name = "matmul" if all(_is_matrix(x) or shape_of(x) for x in args) else name
+    if name in ("mul", "pow") and type(matrices[0]).kind(matrices[0]).__name__.endswith("_matrix"):
+        is_product = all(_is_matrix(x) or shape_of(x) for x in args)
+        name = "matrix_power" if name == "pow" else "matmul" if is_product else name
     is_stored = all(type(x).assembled(x) is None for x in matrices)
     if name == "matmul" and is_stored and (result := _kernel_product(*args)) is not None:
         return result  # which has derivatives of its own

@@ -8,6 +8,7 @@ arguments by then.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate
 from typing import Any
 
@@ -164,6 +165,12 @@ def matrix_product(shape: Any, a: Any, b: Any) -> Any:
     if (b := as_array(b)).ndim > 2:
         raise NoDerivative("for a sparse matrix and a stack of dense ones")
     return a.times(b) if b.ndim == 2 else a.times(b[:, None]).reshape(a.shape[0])
+
+
+@assembles("matrix_power")
+def _power(shape: Extents, a: Expression, power: Any) -> Expression:
+    count = int(constant_option("power", power))
+    return reduce(product, [a] * count) if count else _identity(shape[0])
 
 
 @assembles("kron")

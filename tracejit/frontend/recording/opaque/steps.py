@@ -29,6 +29,7 @@ from tracejit.frontend.library import purity, shapes
 from tracejit.frontend.library.extents import own_formulas
 from tracejit.frontend.library.patterns import FixedPart, Leaf, NestedPart, pattern_of, with_leaves
 from tracejit.frontend.library.replacement import Replacement
+from tracejit.frontend.library.steps import SparseStandIn
 from tracejit.frontend.library.trials import Trial, is_operand, kept_strides
 from tracejit.frontend.recording.opaque import running
 from tracejit.frontend.recording.opaque.arguments import OpaqueArguments
@@ -60,7 +61,7 @@ def _tuple_of(names: Any) -> str:
 
 
 def _is_callback(x: Any) -> bool:
-    return callable(x) and type(x) not in (type, np.ufunc, Replacement)
+    return callable(x) and type(x) not in (type, np.ufunc, Replacement) and not issubclass(type(x), SparseStandIn)
 
 
 class OpaqueSteps(OpaqueCapture):
