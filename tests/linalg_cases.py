@@ -244,7 +244,13 @@ def krylov_solves(values, b):
     return [method(a, b, rtol=1e-13)[0] for method in methods], solvers.gmres(a.toarray(), b, rtol=1e-13, restart=4)[0]
 
 
+def least_squares(values, b):
+    a = with_values(values)  # whose second row is empty
+    return solvers.lsqr(a, b, atol=0, btol=0)[0], solvers.lsmr(a[:, 1:], b, 1 + b[0].real / 9, 0, 0, maxiter=99)[0]
+
+
 SPARSE = [
+    *of_complex("lsqr", least_squares, real(7), real(4)),
     *of_both("sparse products", products, real(7), real(4, 2)),
     *of_reals("sparse formats", other_formats, real(7), real(4)),
     *of_complex("sparse arithmetic", arithmetic, real(7), real(4)),

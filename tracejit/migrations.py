@@ -28,6 +28,10 @@ _LEFT = {
         ["Role", "Buffer", "Literal", "Position", "Within", "Apply", "Load", "Read"], "ir.expressions"
     ),
     "runtime.cuda.launch": {"time_kernel": "runtime.cuda.tuning:trials"},
+    "frontend.library.patterns": {
+        "Fixed": "frontend.library.patterns:FixedPart",
+        "Nested": "frontend.library.patterns:NestedPart",
+    },
     "frontend.numpy_api.special": dict.fromkeys(["InSciPy", "_tangent"], "frontend.numpy_api.special_derivatives"),
     "frontend.numpy_api.step_derivatives": {
         "_adjugate_tangent": "frontend.numpy_api.linalg.determinants",

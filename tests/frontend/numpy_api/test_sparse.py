@@ -157,7 +157,7 @@ def test_a_method_that_breaks_down_on_the_cotangent_still_gives_the_gradient(nam
         (lambda a: (a @ a).diagonal(), "`diagonal` has no derivative for a sparse matrix that was made by a product"),
         (lambda a: a.multiply(a) @ np.ones(4), "`multiply` has no derivative for two sparse matrices"),
         (lambda a: (a + a).power(2).toarray(), "`power` has no derivative"),
-        (lambda a: solvers.lsqr(a + a, np.ones(4))[0], "`lsqr` has no derivative"),
+        (lambda a: solvers.lsqr(a + a, np.ones(4), x0=np.ones(4))[0], "`lsqr` has no derivative with `x0`"),
     ],
 )
 def test_a_refusal_names_what_lacks_a_derivative(function, words):

@@ -399,10 +399,8 @@ def _with_derivative(name: str, result: Any, args: tuple, kwargs: dict, is_store
             return _replace_data(result, with_tangent_of(array, values.reshape(-1)[: array.size]))
         expression = assembles[name](result.shape, *expressions, **keywords)
     except NoDerivative as lack:
-        lacking = without_derivative(array, name, str(lack), causes)
-        if type(result) is MadeMatrix:
-            return _replace_data(result, lacking)
-        return (lacking, *result[1:]) if type(result) is tuple else lacking
+        lacking = partial(without_derivative, name=name, lacking=str(lack), causes=causes)
+        return _replace_data(result, lacking(array)) if type(result) is MadeMatrix else _mapped(lacking, Tracer, result)
     vars(result)["_assembly"] = _Assembly(expression, held(array))
     return _replace_data(result, without_derivative(array, name, _OF_DATA, causes))
 

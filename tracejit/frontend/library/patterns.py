@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit import migrations
 from tracejit.frontend.library.extents import ANY
 from tracejit.ir.graph import ArrayType
 
@@ -159,3 +160,6 @@ def pattern_of(x: Any, other: Callable[[Any], ValuePattern]) -> ValuePattern:
     attributes: Any = pattern_of(attributes_of(x), other) if getattr(x, "__dict__", None) else None
     items = NestedPart(kind, tuple(pattern_of(item, other) for item in x))
     return items if attributes is None else Instance(kind, attributes, items)
+
+
+__getattr__ = migrations.finder(__name__)

@@ -27,7 +27,7 @@ from tracejit.ir.ops.library import DeviceForm, Library, Routine, Tangents
 
 
 class LinearStep(Routine):
-    """The routine of a step that maps a stack of matrices linearly to another of the same type.
+    """The routine of a step that maps a stack of matrices linearly to another with the same dtype.
 
     Its other operands, the *coefficients*, say which map that is. All are tracers in the methods below.
     """
@@ -37,8 +37,13 @@ class LinearStep(Routine):
     def __call__(self, *operands: Any) -> Any:
         """Add the step to the trace, and return its result."""
         values = [operand.read() for operand in operands]
-        types, stacked = (values[-1].type,), len(values[-1].shape) - 2
-        return Tracer.holding(Library(self.name, self, types, _tangent, _cotangent, stacked)(*values))
+        *stack, rows, columns = values[-1].shape
+        types = (values[-1].type.with_shape((*stack, self.result_rows(rows), columns)),)
+        return Tracer.holding(Library(self.name, self, types, _tangent, _cotangent, len(stack))(*values))
+
+    def result_rows(self, rows: int) -> int:
+        """Return how many rows the result has, given those of the last operand."""
+        return rows
 
     def transposed(self, coefficients: Sequence[Any], cotangent: Any) -> Any:
         """Return the transposed map's result."""

@@ -195,16 +195,16 @@ def _placed(shape: Extents, a: Expression, row: int, column: int) -> Expression:
 
 
 @assembles("bmat", "block_array")
-def _of_blocks(shape: Extents, blocks: Any, *args: Any, **options: Any) -> Expression:
+def of_blocks(shape: Extents, blocks: Any, *args: Any, **options: Any) -> Expression:
     given = {(i, j): as_expression(x) for i, row in enumerate(blocks) for j, x in enumerate(row) if x is not None}
     extents = [{place[axis]: a.shape[axis] for place, a in given.items()} for axis in (0, 1)]
     rows, columns = ([0, *accumulate(each.get(n, 0) for n in range(max(each)))] for each in extents)
     return _total(shape, [_placed(shape, a, rows[i], columns[j]) for (i, j), a in given.items()])
 
 
-assembles("hstack")(lambda shape, blocks, *args, **options: _of_blocks(shape, [blocks]))
-assembles("vstack")(lambda shape, blocks, *args, **options: _of_blocks(shape, [[block] for block in blocks]))
-assembles("block_diag")(lambda shape, mats, *_, **__: _of_blocks(shape, [[None] * n + [a] for n, a in enumerate(mats)]))
+assembles("hstack")(lambda shape, blocks, *args, **options: of_blocks(shape, [blocks]))
+assembles("vstack")(lambda shape, blocks, *args, **options: of_blocks(shape, [[block] for block in blocks]))
+assembles("block_diag")(lambda shape, mats, *_, **__: of_blocks(shape, [[None] * n + [a] for n, a in enumerate(mats)]))
 
 
 @assembles("getitem")
