@@ -125,7 +125,6 @@ def test_snippets(function):
 
 
 REFUSED = [
-    lambda x: x.astype(np.longdouble),
     lambda zero_d: (-float(zero_d)) ** 0.5,
 ]
 

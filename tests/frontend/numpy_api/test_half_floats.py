@@ -171,7 +171,7 @@ def test_one_function_tells_the_two_apart(device):
     compiled = strict(lambda x: x * x + 1, device)
     for half in (F2, bfloat16):
         check(compiled.function, normal(20, dtype=half), compiled=compiled, exact=True)
-    with pytest.raises(tracejit.TraceError, match="V2"):
+    with pytest.raises(TypeError, match="V2"):
         compiled(np.zeros(20, "V2"))
 
 

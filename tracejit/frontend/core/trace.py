@@ -326,7 +326,7 @@ def refusal(message: str, source: Source | None = None, *, is_opaque: bool = Fal
     """Return a `TraceError` that knows which of the user's expressions are being evaluated."""
     error = TraceError(message, source)
     if (trace := active_trace.get()) is not None:
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))  # its own would be a cycle
         traced = [*itertools.takewhile(lambda frame: frame is not trace.first_frame, frames)]
         error.is_opaque = is_opaque
         error.arising_in((frame, frame.f_lasti) for frame in reversed(traced))
