@@ -346,7 +346,6 @@ def test_a_table_of_constants_may_be_used_in_any_way():
         lambda p: p.tolist(),
         lambda p: p["name"] == "1",
         lambda p: p[0]["when"],
-        lambda p: np.concatenate([p, p]),
         lambda p: p.__setitem__(0, p[1]),
         copy.deepcopy,
     ],

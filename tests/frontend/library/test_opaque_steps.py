@@ -18,7 +18,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score
 
 import tracejit
-from tests.support import normal
+from tests.support import normal, strict
 from tracejit import TraceError, custom_vjp, grad, value_and_grad
 
 GRID = np.linspace(0.1, 0.9, 4)
@@ -27,6 +27,7 @@ SPLINE = interpolate.CubicSpline(KNOTS, np.sin(KNOTS))
 SLOPE = SPLINE.derivative()
 FRAME = pd.DataFrame({"a": GRID, "b": GRID**2})
 DATES = np.array(["2020-01-01", "2020-01-03", "2020-02-01", "2021-01-01"], "M8[D]")
+RECORDS = np.array([(x, 3) for x in GRID], [("x", "f8"), ("n", "i1")])
 MODEL = LinearRegression().fit(normal(9, 4), normal(9))
 TREE = spatial.KDTree(normal(7, 1))
 calls = 0
@@ -90,6 +91,7 @@ BESIDE = {
     "iteration": lambda x: sum(FRAME[name].to_numpy() * {"a": 1, "b": 3}[name] for name in FRAME.columns),
     "rows": lambda x: x * [row.a for row in FRAME.itertuples()],
     "subscript": lambda x: x * x[FRAME.a > 0.5].sum(),
+    "fields": lambda x: SPLINE(RECORDS["x"]) * RECORDS["n"] + np.concatenate([RECORDS, RECORDS])["x"][2:6],
     "spline": lambda x: SPLINE(x),
     "spline made inside": lambda x: interpolate.CubicSpline(KNOTS, KNOTS * x[0])(x),
     "spline from a function": lambda x: interpolate.make_interp_spline(np.arange(5.0), np.arange(5.0) ** 2)(x),
@@ -121,6 +123,16 @@ def test_an_opaque_use_beside_the_derivative(name):
 
 def test_steps_run_between_the_kernels_of_a_gpu(cuda):
     check_gradient(lambda w, x: np.sum(w * w * SPLINE(x * 2)), GRID, device=cuda)
+    compiled = strict(lambda x: np.exp(SPLINE(x * 2)) * FRAME["a"].to_numpy())
+    for x in GRID, GRID + 1:
+        assert_allclose(np.asarray(compiled(tracejit.to_device(x, cuda))), compiled.function(x))
+
+
+def test_a_strict_function_without_source_has_steps():
+    compiled = strict(eval("lambda x, recorder: np.exp(x * recorder.note(x))"))
+    recorder = Recorder()
+    for number, x in enumerate([GRID, GRID + 1], 1):
+        assert_allclose(compiled(x, recorder), np.exp(x * number))
 
 
 def test_objects_are_read_on_every_call():
@@ -457,6 +469,7 @@ def test_opaque_rules_under_the_other_transforms():
         pickle.dumps(pullbacks[1])
     assert_allclose(tracejit.jvp(spline, (GRID,), (GRID,))[1], GRID * SLOPE(GRID))
     assert_allclose(tracejit.hessian(lambda w: spline(w).sum())(GRID), np.diag(SLOPE.derivative()(GRID)))
+    assert_allclose(grad(grad(lambda x: spline(x)))(0.5), SLOPE.derivative()(0.5))
     assert_allclose(tracejit.vmap(grad(lambda x: spline(x)))(GRID), SLOPE(GRID))
     with pytest.raises(TraceError, match=r"not linear|no derivative"):
         tracejit.hessian(lambda w: solve(w).sum())(GRID)

@@ -233,8 +233,8 @@ def call_step(
     if trial.error is not None:  # the sample may be one that never runs
         trace.require_no_region(f"a call to `{name}` that fails")
     if not draws and _spells_floats(name, taken.values, trial):
-        message = f"`{name}` turns floats into bits or text, which would hide their derivative. {ADVICE}"
-        refuse(message, is_opaque=not (trace.options.calls_opaque and trace.differentiates))
+        end = refuse if trace.options.calls_opaque and trace.differentiates else refuse_opaque  # a step would too
+        end(f"`{name}` turns floats into bits or text, which would hide their derivative. {ADVICE}")
     copied = [copy for copy in layouts if copy.number in trial.written or reads_layout]
     if purity.only_asks_to_write(function):
         trial = trial._replace(written=(), contents=trial.contents[: len(trial.leaves)])

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import itertools
 import traceback
+from collections.abc import Callable
 from types import FrameType, FunctionType
 from typing import Any
 
-from tracejit.errors import is_foreign, is_user_file
+from tracejit.errors import frames_of, is_foreign, is_user_file
 from tracejit.frontend.core import special_methods
 
 
@@ -29,6 +30,11 @@ def library_frames(innermost: FrameType, first: FrameType | None) -> list[FrameT
     traced = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]
     own = [frame for frame in traced if not is_foreign(frame.f_code.co_filename, traced[-1].f_code.co_filename)]
     return frames[: frames.index(own[0])][::-1] if own else []
+
+
+def has_passed(error: BaseException, function: Callable[..., Any]) -> bool:
+    """Return whether an error comes from within a function."""
+    return any(frame.f_code is function.__code__ for frame, _ in frames_of(error))
 
 
 def called_package(frames: list[FrameType]) -> str | None:

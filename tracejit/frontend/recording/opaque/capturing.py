@@ -17,7 +17,7 @@ from tracejit.frontend.capture.holders import NamespaceHolder
 from tracejit.frontend.capture.modules import Globals
 from tracejit.frontend.core.effect import Effect
 from tracejit.frontend.core.opaque import Opaque, Referent
-from tracejit.frontend.core.poison import Poison, is_opaque_poison
+from tracejit.frontend.core.poison import Poison, is_opaque_poison, refuse_if_poison
 from tracejit.frontend.core.trace import Trace, refuse, refuse_opaque
 from tracejit.frontend.effects.draws import Draws
 from tracejit.frontend.library.generators import state_of
@@ -153,17 +153,17 @@ class OpaqueCapture(Effect):
             return False
         if verdict.misjudged or verdict.is_too_long or verdict.is_spoiled or trace.loops.is_revised:
             return False
-        passed = [frame for frame, _ in frames_of(error)]
-        frames = blame.library_frames(passed[-1], trace.first_frame)
+        frames = blame.library_frames([*frames_of(error)][-1][0], trace.first_frame)
         if package := blame.called_package(frames):
             has_other_ways = trace.sizes.values or trace.loops.blamed or verdict.deferred - trace.options.eager
-            is_certain = any(frame.f_code is refuse_opaque.__code__ for frame in passed) or not has_other_ways
+            is_certain = blame.has_passed(error, refuse_opaque) or not has_other_ways
             suspects: list[set[Any]] = [{package}] * is_certain
         else:
             dense = {kind for kind in self._of_scipy if not kind.__module__.startswith("scipy.sparse")}
             suspects = [{blame.numeric_class(frames)} - {None}]
             suspects += [dense] * bool(verdict.refusal and blame.is_in_scipy(frames))
-            suspects += [self._of_scipy] * bool(verdict.refusal and verdict.refusal.is_opaque)
+            is_use = blame.has_passed(error, refuse_opaque) and not blame.has_passed(error, refuse_if_poison)
+            suspects += [self._of_scipy] * is_use
         culprits = next((each for each in suspects if not each <= self.run.unopened), set())
         self.run.unopened |= culprits
         return bool(culprits)

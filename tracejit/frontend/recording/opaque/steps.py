@@ -23,7 +23,7 @@ from tracejit.frontend.core.mentions import ANY
 from tracejit.frontend.core.numbers import Number
 from tracejit.frontend.core.opaque import Opaque, Referent, has_opaque, referent_of
 from tracejit.frontend.core.poison import Poison
-from tracejit.frontend.core.trace import Trace, refuse
+from tracejit.frontend.core.trace import Trace, refuse, refuse_opaque
 from tracejit.frontend.core.tracer import Storage, Tracer
 from tracejit.frontend.library import purity, shapes
 from tracejit.frontend.library.extents import own_formulas
@@ -33,6 +33,7 @@ from tracejit.frontend.library.steps import SparseStandIn
 from tracejit.frontend.library.trials import Trial, is_operand, kept_strides
 from tracejit.frontend.recording.opaque import running
 from tracejit.frontend.recording.opaque.arguments import OpaqueArguments
+from tracejit.frontend.recording.opaque.blame import has_passed
 from tracejit.frontend.recording.opaque.capturing import OpaqueCapture
 from tracejit.frontend.recording.opaque.running import CHANGED, Fact, OpaqueRoutine, StepOutcome, StepRequest, Unopened
 from tracejit.frontend.recording.opaque.watching import Reachable, is_same, state_of
@@ -119,7 +120,8 @@ class OpaqueSteps(OpaqueCapture):
         try:
             return purely()
         except TraceError as refusal:
-            if not (refusal.is_opaque or calls_back) or verdict.misjudged or self.trace.loops.is_revised:
+            is_opaque = calls_back or has_passed(refusal, refuse_opaque)  # not merely refused within a library
+            if not is_opaque or verdict.misjudged or self.trace.loops.is_revised:
                 raise
         verdict.refusal = earlier
         return self.call(name, function, args, kwargs)

@@ -106,9 +106,21 @@ def fingerprint(objects: Sequence[Any]) -> list[Any] | None:
 
 def _has_hidden_state(kind: type) -> bool:
     """Return whether a class is written in C, and is none of Python's or NumPy's."""
-    bases = [base for base in kind.__mro__ if not base.__flags__ & _HEAP_TYPE or "__pyx_vtable__" in vars(base)]
+    bases = [base for base in kind.__mro__ if type(vars(base).get("__new__")) is types.BuiltinFunctionType]
+    bases += [base for base in kind.__mro__ if not base.__flags__ & _HEAP_TYPE]
     packages = {base.__module__.partition(".")[0] for base in bases}
     return not (packages <= {*sys.stdlib_module_names, "numpy"} or _is_compiled(kind))
+
+
+def _is_equivalent(old: Any, new: Any) -> bool:
+    """Return whether two objects are what one expression may give twice, such as equal numbers or like views."""
+    if (kind := type(old)) is not type(new):
+        return False
+    if issubclass(kind, np.ndarray):
+        return old.__array_interface__ == new.__array_interface__
+    if issubclass(kind, np.generic):
+        return old.tobytes() == new.tobytes()
+    return is_same(old, new) if kind is tuple else kind in (*PLAIN, float, complex, types.MethodType) and old == new
 
 
 @lru_cache(maxsize=4096)
@@ -141,8 +153,7 @@ class Watch(NamedTuple):
         found: dict[str | None, bool] = {}
 
         def compare(label: str | None, old: Any, new: Any) -> None:
-            is_equal = type(old) is type(new) and type(old) in (*PLAIN, float, types.MethodType) and old == new
-            if not (is_equal or (type(old) is type(new) is tuple and is_same(old, new))):
+            if not _is_equivalent(old, new):
                 # Nothing can intercept `is None` or `is True`.
                 found[label if {type(old), type(new)}.isdisjoint((type(None), bool)) else None] = True
 
