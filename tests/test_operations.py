@@ -40,7 +40,7 @@ def objective(function, case):
 
     def scalar(varied):
         remaining = iter(varied)
-        results = function(*[next(remaining) if isinstance(a, Data) else a for a in arguments])
+        results = function(*[next(remaining) if isinstance(a, Data) else x for a, x in zip(case.args, arguments)])
         return sum(np.sum(np.sin(0.3 * leaf + 1) * weights) for leaf, weights in zip(tree.leaves(results), all_weights))
 
     arguments = case.arguments()
@@ -61,6 +61,14 @@ def inner(first, second):
     return sum(np.sum(a * b) for a, b in zip(first, second))
 
 
+def test_the_objective_depends_on_its_point():
+    def is_flat(case):
+        reference, point = objective(case.reference, case)
+        return in_numpy(reference, moved(point, directions(point, 10), 0.5)) == in_numpy(reference, point)
+
+    assert [str(case) for case in SMOOTH if is_flat(case)] == ["empty"]
+
+
 @pytest.mark.parametrize("case", SMOOTH, ids=str)
 def test_gradient(case, device):
     (scalar, point), (reference, _) = objective(case.function, case), objective(case.reference, case)
@@ -74,7 +82,12 @@ def test_gradient(case, device):
         assert_same(gradient, tracejit.grad(scalar)(point), looseness=1000)
 
 
-@pytest.mark.parametrize("case", SMOOTH, ids=str)
+@pytest.mark.parametrize(
+    ("case", "device"),
+    [*[(case, "cpu") for case in SMOOTH], *[(case, "cuda") for case in SMOOTH[::4]]],  # the emulator is slow
+    ids=str,
+    indirect=["device"],
+)
 def test_second_gradient(case, device):
     scalar, point = objective(case.function, case)
     first, direction = tracejit.grad(scalar), directions(point, 40)

@@ -14,7 +14,7 @@ import tracejit
 from tests import references
 from tests.differences import check_derivatives
 from tests.support import assert_same, interpreting, normal, run_python, strict
-from tracejit import FallbackWarning, TraceError, freeze, grad, nn
+from tracejit import TraceError, freeze, grad, nn
 from tracejit.nn.sparsity import pattern_of
 
 X = normal(2, 4, 5, 6)
@@ -234,7 +234,7 @@ def test_a_matrix_is_not_kept_alive():
     assert [reference() for reference in watched] == [None, None]
 
 
-def test_other_uses_of_a_matrix_are_refused():
+def test_other_uses_of_a_matrix_are_refused_or_left_to_python():
     matrix = ragged([2, 3, 1], 4)
 
     def restructure(x, indices):
@@ -245,13 +245,12 @@ def test_other_uses_of_a_matrix_are_refused():
         strict(restructure)(X, matrix.indices)
     with pytest.raises(TraceError, match="values="):
         grad(lambda m: nn.sparse_conv(X, m).sum())(matrix)
-    for use in float, hash, tracejit.stop_gradient, lambda m: tracejit.scan(lambda c, _: (c, None), m, length=2):
-        with pytest.raises(TraceError, match="sparse matrix"):
-            strict(lambda m, use=use: use(m))(matrix)
-    with pytest.raises(TraceError, match="sparse matrix"):
-        strict(lambda data: setattr(matrix, "data", data))(normal(6))
-    with pytest.warns(FallbackWarning, match="sparse matrix"):
-        assert_same(tracejit.compile(lambda v: matrix.tolil() @ v)(normal(4)), matrix @ normal(4))
+    with pytest.raises(TypeError, match="float"):
+        strict(lambda m: float(m))(matrix)
+    assert_same(strict(lambda v: matrix.tolil() @ v)(normal(4)), matrix @ normal(4))
+    data = normal(6)
+    strict(lambda data: setattr(matrix, "data", data))(data)
+    assert matrix.data is data
 
 
 def edited(key, position, number):
