@@ -221,10 +221,16 @@ def is_raised_by_user(error: BaseException) -> bool:
     return (file := _raising_file(error)) is not None and is_user_file(file)
 
 
+def passed_on(error: BaseException) -> BaseException:
+    """Return a library's error for this package to raise again, with its own message and without its frames."""
+    vars(error)["tracejit_passed_on"] = True
+    return error.with_traceback(None)
+
+
 def escape_message(error: BaseException) -> None:
     """Make the message of one of this package's own errors printable, whatever its type. Others stay as they are."""
-    is_ours = (_raising_file(error) or "").startswith(PACKAGE_FOLDER) and not isinstance(error, KeyError)
-    if is_ours and len(error.args) == 1 and type(error.args[0]) is str:
+    is_ours = (_raising_file(error) or "").startswith(PACKAGE_FOLDER) and not hasattr(error, "tracejit_passed_on")
+    if is_ours and not isinstance(error, KeyError) and len(error.args) == 1 and type(error.args[0]) is str:
         error.args = (printable(error.args[0]),)
 
 

@@ -8,7 +8,6 @@ import pytest
 
 import tracejit
 from tests.support import assert_same, interpreting, strict
-from tracejit.errors import printable
 
 TEMPLATE = "step %d: largest is %.2f, %6s"
 
@@ -109,7 +108,7 @@ def test_a_message_costs_nothing_until_it_is_raised(check, transform):
                 function(np.array([1.0, largest]), 10.0)
             with pytest.raises(real.type) as ours:
                 compiled(np.array([1.0, largest]), 10.0)
-            assert str(ours.value) in (str(real.value), printable(str(real.value)))
+            assert str(ours.value) == str(real.value)
         assert_same(compiled(np.array(x), rate), expected(np.array(x), rate))
 
 
@@ -186,6 +185,26 @@ def recording(texts):
         yield
     except ValueError as error:
         texts.append(len(str(error)))
+
+
+def whole_by_a_constant(x):
+    require(x[1] > 0, "first is %.1f and %d" % (x[1], x[0]))  # noqa: UP031
+    return x * 2
+
+
+def whole_by_a_global(x):
+    require(x[1] > 0, TEMPLATE % (x[0], x[1], x[1]))
+    return x * 2
+
+
+@pytest.mark.parametrize("function", [whole_by_a_constant, whole_by_a_global])
+def test_a_number_that_has_no_integer_raises_even_if_its_message_is_not(function):
+    compiled = strict(function)
+    with interpreting():
+        assert_same(compiled(np.array([1.5, np.inf])), np.array([3, np.inf]))
+        for first, error in (np.nan, ValueError), (-np.inf, OverflowError):
+            with pytest.raises(error, match="cannot convert float"):
+                compiled(np.array([first, 1]))
 
 
 def caught_by_name(x):

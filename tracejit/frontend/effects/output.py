@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import io
+import math
 import operator
 import os
 import re
@@ -21,6 +22,7 @@ from typing import Any
 
 import numpy as np
 
+from tracejit import tree
 from tracejit.errors import Source, is_user_file, user_source
 from tracejit.frontend.core.effect import Effect, Spell
 from tracejit.frontend.core.facade import Facade
@@ -135,6 +137,28 @@ def _value_now(x: Any, is_harmless: bool = False) -> Any:
     return array if issubclass(x.python_type, type(array)) else x.python_type(array[()])  # type: ignore[call-arg]
 
 
+def _made_whole(function: Callable[..., Any], args: tuple) -> list[Tracer]:
+    """Return the traced floats that function(*args) turns into integers, as `%d` does."""
+    floats = [x for x in tree.leaves(args) if type(x) is Tracer and x.dtype.kind == "f" and not x.ndim]
+    if function is not operator.mod:
+        return floats if function is int else []
+
+    def rejects_nan(x: Tracer) -> bool:
+        try:
+            function(*_sample(tree.map_leaves(lambda item: math.nan if item is x else item, args)))
+        except ValueError:
+            return True
+        return False
+
+    return [*filter(rejects_nan, floats)]
+
+
+def _check_finite(x: Any) -> None:
+    check, value = current_trace().check, x.read()
+    check(np.isnan(x).read(), value, ValueError, "cannot convert float NaN to integer")
+    check(np.isinf(x).read(), value, OverflowError, "cannot convert float infinity to integer")
+
+
 def _text_in(frame: types.FrameType, function: Callable[..., Any], args: tuple, is_whole: bool = False) -> Any:
     """Return function(*args), which makes text of stand-ins, as truly as the code that is running in `frame` needs."""
     trace = current_trace()
@@ -146,7 +170,10 @@ def _text_in(frame: types.FrameType, function: Callable[..., Any], args: tuple, 
             return function(*_value_now(args))
         if trace.options.single_use and not trace.loops.scopes:  # a rolled loop that raises is traced again, unrolled
             return function(*_value_now(args, is_harmless=True))
-    return _marker(function, *args) if Sink.OUTPUT in sinks else function(*_sample(args))
+    text = _marker(function, *args) if Sink.OUTPUT in sinks else function(*_sample(args))
+    for x in _made_whole(function, args):
+        run_operation("format", _check_finite, x)
+    return text
 
 
 def text_of(function: Callable[..., Any], frame: types.FrameType, x: Any, *args: Any) -> Any:

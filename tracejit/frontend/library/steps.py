@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tracejit import tree
+from tracejit.errors import passed_on
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.numbers import Number, number_of, size_of
 from tracejit.frontend.core.overlap import strides_of
@@ -261,7 +262,7 @@ def call_step(
     if on_draw is not None:
         on_draw(values[-1])
     if trial.error is not None:
-        raise trial.error.with_traceback(None)  # Cython's frames would be taken for the user's
+        raise passed_on(trial.error)  # Cython's frames would be taken for the user's
     if checked and not draws:
         made[key] = trial._replace(contents=[]), values
     return _deliver(name, taken, call, draws, trial, values)
