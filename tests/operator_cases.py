@@ -7,6 +7,7 @@ from scipy import fft, fftpack, integrate, ndimage, signal, special, stats
 from tests.cases import Case, Data, positive, real, unit
 from tests.linalg_cases import in_parts
 from tracejit.frontend.numpy_api.families import CONTINUOUS
+from tracejit.frontend.numpy_api.moments import MOMENTS
 from tracejit.frontend.numpy_api.special_derivatives import SLOPES
 
 SECTIONS = signal.butter(3, 0.3, output="sos")
@@ -44,6 +45,15 @@ SIGNALS = [
     row("savgol_filter", lambda x, step: signal.savgol_filter(x, 5, 2, 1, step), real(2, 8), positive()),
     row("detrend", lambda x: (signal.detrend(x, bp=[3]), signal.detrend(x, 0, "constant")), real(2, 7)),
     row("convolve2d symm", lambda x, w: signal.convolve2d(x, w, "same", "symm"), real(4, 3), real(2, 3)),
+    row("fftconvolve axes", lambda x, w: signal.fftconvolve(x, w, "same", -1), real(2, 5), real(1, 4)),
+    row("long correlate", lambda x, w: signal.correlate(x * 0.1j, w, "valid"), real(260), real(263)),
+    row("hilbert", lambda x: (signal.hilbert(x), signal.hilbert(x, 5, 0)), real(3, 6)),
+    row("resample", lambda x: (signal.resample(x, 9), signal.resample(x * (1 + 2j), 4, x[0], 1)), real(4, 7)),
+    row("upfirdn", lambda h, x: signal.upfirdn(h, x, 3, 2), real(5), real(2, 4)),
+    row("resample_poly", lambda x: signal.resample_poly(x, 4, 6), real(7, 2)),
+    row("decimate", lambda x: (signal.decimate(x, 3, 2), signal.decimate(x, 2, ftype="fir")), real(11)),
+    row("fftpack and fftshift", lambda x: fft.fftshift(fftpack.ifftn(fft.fft(x=x), shape=(2, 5))), real(3, 4)),
+    row("fftfreq", lambda d: (np.fft.fftfreq(5, d), fft.rfftfreq(4, d=d)), positive()),
     row("ndimage.correlate", lambda x, w: ndimage.correlate(x, w, origin=(-1, 1)), real(4, 5), real(2, 3)),
     row(
         "ndimage.convolve",
@@ -99,6 +109,7 @@ TRACED = [
 SERIES = [
     *[in_basis(module, prefix) for module, prefix in BASES.items()],
     row("lagint", lambda c: polynomial.laguerre.lagint(c, 2, lbnd=1, axis=1), real(2, 3)),
+    row("polyder and polyint", lambda p: (np.polyder(p, 2), np.polyint(p, 2, p[:2])), real(4)),
     row("polyvalfromroots", polynomial.polynomial.polyvalfromroots, real(4), real(3)),
 ]
 
@@ -128,11 +139,30 @@ def discrete(name, *shapes):
     return row(name, lambda p: [method(points, *shapes, p) for method in methods], Data((), 0.2, 0.8))
 
 
+def summaries(name, given):
+    """Return a row for those of a family's mean, deviation and entropy that have a derivative in its shapes."""
+    family = getattr(stats, name)
+    given = np.array(given.get(name) or [4.3, 5.7][: family.numargs])
+    methods = [method for method, formula in zip(("mean", "std", "entropy"), MOMENTS[name]) if formula]
+    counts = [6] if name.endswith("binom") and name != "nbinom" else []
+
+    def evaluated(change):
+        return [getattr(family, method)(*counts, *(given + change)) for method in methods]
+
+    return row(f"{name} {' '.join(methods)}", evaluated, Data(given.shape, -0.01, 0.01))
+
+
+CHANCES = {"bernoulli": [0.3], "betabinom": [2, 3], "binom": [0.3], "geom": [0.3], "nbinom": [2.5, 0.3]}
+
 # A quantile's derivative needs both the density and the distribution function, so it checks all of a family.
 DISTRIBUTIONS = [
     *[continuous(name, ["ppf"]) for name in CONTINUOUS if name not in ("erlang", "vonmises")],
     *[continuous(name, ["logcdf", "logsf"]) for name in ("gumbel_r", "lognorm", "truncnorm")],
     continuous("gamma", ["pdf", "logpdf", "cdf", "sf", "logsf", "isf"]),
+    *[summaries(name, SHAPES | CHANCES | {"lognorm": [0.6]}) for name in MOMENTS if name != "erlang"],
+    row("frozen summaries", lambda t: [getattr(stats.gamma(*t), m)() for m in ("mean", "var", "entropy")], positive(3)),
+    row("median and interval", lambda t: (stats.t.median(*t), stats.t(*t).interval(t[0] / 9)), positive(3)),
+    row("discrete loc", lambda t: stats.poisson.ppf(0.3, 2, t) + stats.poisson.mean(2, t), real()),
     continuous("vonmises", ["logpdf"]),
     *[discrete(*given) for given in (["bernoulli"], ["binom", 6], ["geom"], ["poisson"], ["nbinom", 3])],
     row("nbinom n", lambda n: stats.nbinom.cdf(COUNTS, n, 0.4), positive()),
@@ -152,6 +182,9 @@ SUMMARIES = [
     *[summary(name, axis=None, bias=False) for name in ("skew", "kurtosis")],
     summary("moment", [2, 3], keepdims=True),
     summary("trim_mean", 0.2),
+    row("entropy with zeros", lambda x: stats.entropy([x[0], 0, x[1]], [x[2], 0, 1]), positive(3)),
+    row("pearsonr", lambda x: [*(r := stats.pearsonr(*x, axis=1)), r.correlation], real(2, 3, 5)),
+    row("linregress", lambda x: [*(fit := stats.linregress(*x, "less")), fit.intercept_stderr], real(2, 6)),
     row("zmap", lambda x, y: stats.zmap(x, with_holes(y), ddof=1, nan_policy="omit"), real(2, 3), real(5, 3)),
     row("pmean", lambda x, w: stats.pmean(x, 2.5, axis=1, weights=w), positive(2, 3), positive(3)),
     row("nanmedian", lambda x: np.nanmedian(with_holes(x), 0), real(5, 3)),

@@ -110,7 +110,8 @@ def differentiable_steps() -> dict[str, Iterable[str | None]]:
         "NumPy": [name for name in names if not name.startswith("scipy.")],
         "`np.polynomial`": ["*der", "*int", "polyvalfromroots"],
         **rows,
-        "`scipy.stats`: the density or mass, `cdf`, `sf`, their logarithms, `ppf` and `isf`": {
+        "`scipy.stats`: the density or mass, `cdf`, `sf`, their logarithms, `ppf`, `isf`, `median`, `interval`, "
+        "`mean`, `var`, `std` and `entropy`": {
             *univariate,
             "loguniform",
         },

@@ -132,6 +132,39 @@ def test_slopes_in_the_tails_and_where_closed_forms_fail(function):
     np.testing.assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-6, atol=1e-8)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t: stats.gamma.cdf([0, 1], t[0] / 2, scale=t[1]) + stats.gamma.pdf([0, 1], 1.5 * t[0], scale=t[1]),
+        lambda t: stats.weibull_min.logsf([0, 1], t[0], scale=t[1]) + stats.lognorm.cdf([0, 1], t[0], scale=t[1]),
+        lambda t: stats.expon.logpdf([0, 1], scale=t[1]) + stats.expon.pdf([0, 1], scale=t[0]),
+        lambda t: np.diff(stats.norm.cdf([-np.inf, 0, np.inf], *t)) + stats.norm.pdf(np.inf, *t),
+        lambda t: special.binom(t[0], 2) + special.poch(t[0] - 2, 3 * t[1]) + special.beta(t[0] / 2, -t[1] / 4),
+        lambda t: np.array([0, 2.0]) ** t[0] * t[1],
+    ],
+)
+def test_two_orders_at_an_end_of_the_support_or_at_a_pole(function):
+    def loss(t):
+        return np.sum(function(t) * np.array([1, 2]))
+
+    point, steps = np.array([1.0, 2]), 1e-4 * np.eye(2)
+    with interpreting():
+        slopes, curvature = strict(lambda t: (grad(loss)(t), hessian(loss)(t)))(point)
+
+    def differences(f):
+        return lambda t: np.array([f(t + step) - f(t - step) for step in steps]) / 2e-4
+
+    np.testing.assert_allclose(slopes, differences(loss)(point), rtol=1e-6, atol=1e-8)
+    np.testing.assert_allclose(curvature, differences(differences(loss))(point), rtol=1e-5, atol=1e-6)
+
+
+def test_a_long_convolution_is_transposed_by_transforms():
+    x = normal(3000)
+    gradient = strict(grad(lambda x: signal.fftconvolve(x, x).sum()))
+    np.testing.assert_allclose(gradient(x), np.full_like(x, 2 * x.sum()))
+    assert [step.operation for step in gradient.explain(x).library_steps].count("fftconvolve") > 1
+
+
 def test_a_series_that_cannot_be_summed_gives_nan():
     with interpreting():
         assert np.isnan(strict(grad(lambda a: special.hyp1f1(a, 1.5, 40.0)))(np.float64(-60.5)))
@@ -164,6 +197,8 @@ def test_impossible_terms_of_a_running_log_sum_have_no_slope():
         (lambda x: signal.detrend(x, bp=np.argsort(x)[:1]), "when `bp` is not a constant"),
         (lambda x: special.jv(x, 2.0), "with respect to `v`"),
         (lambda x: special.gamma(x * 1j).real, "for complex128"),
+        (lambda x: stats.poisson(x).entropy(), "with respect to `mu`"),
+        (lambda x: signal.resample(x, 5, window="hann"), "with `window='hann'`"),
         (lambda x: stats.vonmises.cdf(1, x), "with respect to `kappa`"),
         (lambda x: np.nanquantile(x, 0.3, method="inverted_cdf"), "with `method='inverted_cdf'`"),
         (lambda x: integrate.simpson(x.astype(np.float16)), "for these arguments of float16"),

@@ -15,11 +15,12 @@ import numpy as np
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.library.tangents import NoDerivative, require_options
-from tracejit.frontend.numpy_api.derivatives import tangent_through, weighted
+from tracejit.frontend.numpy_api.derivatives import held, tangent_through, weighted
 from tracejit.frontend.numpy_api.families import CONTINUOUS, DISCRETE, StandardForm, special
 from tracejit.frontend.numpy_api.linalg.parts import mirrored
 from tracejit.frontend.numpy_api.linalg.systems import solved
 from tracejit.frontend.numpy_api.matrices import counting
+from tracejit.frontend.numpy_api.moments import MOMENTS, Moments
 from tracejit.frontend.operands import as_array
 
 derivative_of = Registry()
@@ -49,13 +50,17 @@ def normal(method: str, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
     x, loc, scale = (lambda x, loc=0, scale=1: map(as_array, (x, loc, scale)))(*args, **kwargs)
     if any(array.dtype.kind not in "iuf" for array in (x, loc, scale)):
         refuse(f"`{method}` compiles only for real numbers.")
-    result = np.where(scale > 0, NORMAL[method](as_array((x - loc) / scale, float), scale), math.nan)
+    z = as_array((x - loc) / scale, float)
+    value = NORMAL[method](z, scale)
+    # An infinite point moves infinitely fast with the scale, yet the value there stays as it is.
+    result = np.where(scale > 0, np.where(np.isinf(z), held(value), value), math.nan)
     return result.copy() if result.ndim > 1 else result if result.ndim else result[()]
 
 
 def _named(names: list[str], frozen: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
     """Return the arguments of a method by name. The point is `x`, whatever the method calls it."""
-    args, kwargs = _unfrozen(frozen, args, {"x" if key in ("k", "q") else key: item for key, item in kwargs.items()})
+    renamed = {"x" if key in ("k", "q", "confidence") else key: item for key, item in kwargs.items()}
+    args, kwargs = _unfrozen(frozen, args, renamed)
     return dict(zip(("x", *names), args)) | kwargs
 
 
@@ -63,7 +68,7 @@ class _Evaluation:
     """A call of a method of a family: its arguments in double precision, and their tangents."""
 
     def __init__(self, name: str, d: Any, frozen: Any, args: tuple, kwargs: dict) -> None:
-        self.is_discrete, self._d = name in DISCRETE, d
+        self.name, self.is_discrete, self._d = name, name in DISCRETE, d
         self.family: StandardForm = (CONTINUOUS | DISCRETE)[name]
         names = self.family.shapes.split()
         self._given = {"loc": 0, "scale": 1} | _named([*names, "loc", "scale"], frozen, args, kwargs)
@@ -71,9 +76,7 @@ class _Evaluation:
         self.x, self.loc, self.scale, *self.shapes = (
             as_array(self._given[key], float) * 1 for key in ("x", "loc", "scale", *names)
         )
-        counts = ["x", "loc"] if self.is_discrete else []  # whole numbers have no slope
-        if name in ("binom", "betabinom"):
-            counts.append("n")
+        counts = ["n"] if name in ("binom", "betabinom") else []  # whole numbers have no slope
         self.varying = [key for key, x in self._given.items() if d.varies(x) and key not in counts]
         self.varying_shapes = [key for key in names if key in self.varying]
         d.ignore(self._given)
@@ -92,10 +95,25 @@ class _Evaluation:
     def standardized(self, x: Any, loc: Any, scale: Any) -> Any:
         return np.floor(x - loc) if self.is_discrete else (x - loc) / scale
 
+    @property
+    def is_shifted(self) -> bool:
+        return "x" in self.varying or "loc" in self.varying
+
+    def is_at_origin(self, z: Any) -> Any:
+        """Return whether z is an end of the support that no scale or shape moves.
+
+        The formulas would multiply that zero by a slope which may be infinite.
+        """
+        ends = [end for end in self.family.support(*self.shapes) if type(end) is int]
+        return (z == 0) & (0 in ends and not self.is_discrete)
+
     def is_inside(self, z: Any) -> Any:
         """Return whether the distribution function may change at z."""
         low, high = self.family.support(*self.shapes)
-        return (z >= low) & (z < high if self.is_discrete else z <= high) & np.isfinite(z)
+        if self.is_discrete:
+            return (z >= low) & (z < high)
+        is_still = self.is_at_origin(z) & (self.density(z, *self.shapes) == 0 if self.is_shifted else True)
+        return (z >= low) & (z <= high) & np.isfinite(z) & ~is_still
 
     def density(self, z: Any, *shapes: Any) -> Any:
         usual = _exp_or_zero(self.family.logpdf(z, *shapes))
@@ -127,6 +145,7 @@ def _density(is_log: bool, call: _Evaluation, result: Any) -> Any:
         if is_log:
             is_inside = is_inside if call.is_discrete else is_inside & (result != -math.inf)
             return np.where(is_inside, call.family.logpdf(z, *shapes) - np.log(scale), 0)
+        is_inside = is_inside if call.is_shifted else is_inside & ~(call.is_at_origin(z) & (result == 0))
         return np.where(is_inside, call.density(z, *shapes) / scale, 0)
 
     return call.tangent(density)
@@ -147,23 +166,69 @@ def _probability(sign: int, is_log: bool, call: _Evaluation, result: Any) -> Any
     return np.where(is_inside, sign * change, 0)
 
 
-def _quantile(sign: int, call: _Evaluation, result: Any) -> Any:
-    """Return the tangent of the point at which the distribution function, or the survival function, has some value."""
+def _quantile(sign: int, call: _Evaluation, result: Any, chance: Callable[[Any], Any] = lambda q: q) -> Any:
+    """Return the tangent of the point at which the distribution function, or the survival function, is chance(x)."""
     if call.is_discrete:
-        return np.zeros_like(result)
+        return call.tangent(lambda q, loc, *rest: loc)
     z = (result - call.loc) / call.scale
     change = call.tangent(lambda q, loc, scale, *shapes: loc + weighted(scale, z))
     slope = call.scale / call.density(z, *call.shapes)
     if "x" in call.varying:
-        change = change + sign * slope * call.tangent(lambda q, *rest: q)
+        change = change + sign * slope * call.tangent(lambda q, *rest: chance(q))
     if call.varying_shapes:
         # At 0 and 1 it is an end of the support.
         low, high = (
             call.tangent(lambda q, loc, scale, *shapes, n=n: call.family.support(*shapes)[n] * 1.0) for n in (0, 1)
         )
-        at_end = call.scale * np.where((call.x == 0) == (sign > 0), low, high)
-        change = change + np.where((call.x == 0) | (call.x == 1), at_end, -slope * call.change_by_shapes(z))
+        q = chance(call.x)
+        at_end = call.scale * np.where((q == 0) == (sign > 0), low, high)
+        change = change + np.where((q == 0) | (q == 1), at_end, -slope * call.change_by_shapes(z))
     return change
+
+
+def _change_of_standard(call: _Evaluation, name: str) -> Any:
+    """Return the tangent of the mean, variance or entropy at location 0 and scale 1."""
+    if not call.varying_shapes:
+        return 0
+    if (formula := getattr(MOMENTS.get(call.name, Moments()), name)) is None:
+        raise NoDerivative(f"with respect to `{call.varying_shapes[0]}`")
+    return call.tangent(lambda x, loc, scale, *shapes: formula(*shapes))
+
+
+def _change_of_log_scale(call: _Evaluation) -> Any:
+    return call.tangent(lambda x, loc, scale, *shapes: np.log(scale))
+
+
+def _mean(call: _Evaluation, result: Any) -> Any:
+    z = (result - call.loc) / call.scale
+    return call.tangent(lambda x, loc, scale, *shapes: loc + scale * z) + call.scale * _change_of_standard(call, "mean")
+
+
+def _variance(call: _Evaluation, result: Any) -> Any:
+    return 2 * result * _change_of_log_scale(call) + call.scale**2 * _change_of_standard(call, "variance")
+
+
+# The methods that take no point. The median is the quantile of a half.
+_SUMMARIES: dict[str, Callable[[_Evaluation, Any], Any]] = {
+    "mean": _mean,
+    "median": partial(_quantile, 1),
+    "var": _variance,
+    "std": lambda call, result: _variance(call, result * result) / (2 * result),
+    "entropy": lambda call, result: _change_of_log_scale(call) + _change_of_standard(call, "entropy"),
+}
+
+
+def _summary(
+    method: Callable[..., Any], name: str, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    change = _univariate(method, name, result, d, frozen, 0.5, *args, **kwargs)
+    return change * np.where(np.isinf(result), math.nan, 1)
+
+
+def _interval(name: str, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Return the tangents of the ends of an interval, which leave equal tails on either side."""
+    methods = [partial(_quantile, sign, chance=lambda confidence: (1 - confidence) / 2) for sign in (1, -1)]
+    return [_univariate(method, name, end, d, frozen, *args, **kwargs) for method, end in zip(methods, result)]
 
 
 def _univariate(
@@ -233,3 +298,6 @@ for _name in *CONTINUOUS, *DISCRETE:
         }
     for _method, _rule in _methods.items():
         derivative_of(f"scipy.stats.{_name}.{_method}")(partial(_univariate, _rule, _name))
+    for _method, _change in _SUMMARIES.items():
+        derivative_of(f"scipy.stats.{_name}.{_method}")(partial(_summary, _change, _name))
+    derivative_of(f"scipy.stats.{_name}.interval")(partial(_interval, _name))

@@ -102,7 +102,7 @@ def _from_zero(shapes: str, power: Form, rest: Form, **tails: Any) -> StandardFo
 
 
 def _student(z: Any, df: Any) -> Any:
-    df = _bounded(df)
+    df = bounded(df)
     return -_betaln(df / 2, 0.5) - np.log(df) / 2 - (df + 1) / 2 * np.log1p(z * z / df)
 
 
@@ -110,20 +110,21 @@ def _fisher(z: Any, dfn: Any, dfd: Any) -> Any:
     return dfn / 2 * np.log(dfn / dfd) - (dfn + dfd) / 2 * np.log1p(dfn / dfd * z) - _betaln(dfn / 2, dfd / 2)
 
 
-def _bounded(x: Any) -> Any:
+def bounded(x: Any) -> Any:
+    """Return x, with a large constant in the place of an infinity."""
     return np.where(abs(x) < _FAR, x, np.sign(x) * _FAR)
 
 
-def _log_normal_mass(low: Any, high: Any) -> Any:
+def log_normal_mass(low: Any, high: Any) -> Any:
     """Return the logarithm of the normal probability between two points, from the tail that has it accurately."""
-    low, high = _bounded(low), _bounded(high)
+    low, high = bounded(low), bounded(high)
     outer, inner = _log_ndtr(np.where(low > 0, -high, low)), _log_ndtr(np.where(low > 0, -low, high))
     return inner + np.log(-np.expm1(outer - inner))
 
 
 def _truncated_cdf(z: Any, a: Any, b: Any) -> Any:
-    side, mass = np.where(a > 0, -1.0, 1.0), _log_normal_mass(a, b)
-    return side * (np.exp(_log_ndtr(side * z) - mass) - np.exp(_log_ndtr(side * _bounded(a)) - mass))
+    side, mass = np.where(a > 0, -1.0, 1.0), log_normal_mass(a, b)
+    return side * (np.exp(_log_ndtr(side * z) - mass) - np.exp(_log_ndtr(side * bounded(a)) - mass))
 
 
 def _log_growth(z: Any, c: Any) -> Any:
@@ -247,11 +248,11 @@ CONTINUOUS: dict[str, StandardForm] = {
     ),
     "truncnorm": StandardForm(
         "a b",
-        lambda z, a, b: _normal(z) - _log_normal_mass(a, b),
+        lambda z, a, b: _normal(z) - log_normal_mass(a, b),
         lambda a, b: (a, b),
         cdf=_truncated_cdf,
-        logcdf=lambda z, a, b: _log_normal_mass(a, z) - _log_normal_mass(a, b),
-        logsf=lambda z, a, b: _log_normal_mass(z, b) - _log_normal_mass(a, b),
+        logcdf=lambda z, a, b: log_normal_mass(a, z) - log_normal_mass(a, b),
+        logsf=lambda z, a, b: log_normal_mass(z, b) - log_normal_mass(a, b),
     ),
     "uniform": StandardForm("", np.zeros_like, _unit),
     "vonmises": StandardForm(

@@ -13,6 +13,7 @@ from numpy.polynomial import chebyshev, hermite, hermite_e, laguerre, legendre, 
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.numpy_api.derivatives import by_composition, constant_option
+from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.operands import as_array, as_operand, python_type, shape_of
 from tracejit.ir.dtypes import is_half
 
@@ -183,3 +184,23 @@ for _prefix, _basis in _BASES.items():
 def _value_from_roots(result: Any, x: Any, r: Any, tensor: bool = True) -> Any:
     x, r = _against(x, r, tensor)
     return np.prod(x - r, 0)
+
+
+@derivative_of(np.polyder)
+@by_composition
+def _differentiated_powers(result: Any, p: Any, m: Any = 1) -> Any:
+    p = as_array(p)
+    for _ in range(int(constant_option("m", m))):
+        p = (p * counting(p.shape[0])[::-1])[:-1]
+    return p
+
+
+@derivative_of(np.polyint)
+@by_composition
+def _integrated_powers(result: Any, p: Any, m: Any = 1, k: Any = None) -> Any:
+    p, m = as_array(p), int(constant_option("m", m))
+    constants = np.atleast_1d(as_array(0.0 if k is None else k))
+    for number in range(m):
+        constant = constants[min(number, constants.shape[0] - 1)]
+        p = np.append(p / (counting(p.shape[0])[::-1] + 1), constant)
+    return p

@@ -17,8 +17,10 @@ from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.device_forms import transform_form
 from tracejit.frontend.library.tangents import NoDerivative, require_fixed, require_options, require_real
+from tracejit.frontend.numpy_api.derivatives import constant_option
 from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.numpy_api.signals.linear_operators import correlated
+from tracejit.frontend.numpy_api.signals.long_convolutions import full_convolution
 from tracejit.frontend.operands import as_array, as_value
 from tracejit.ir import ops
 from tracejit.ir.dtypes import part_dtype
@@ -29,6 +31,7 @@ derivative_of = Registry()
 
 # What `np.pad` calls each boundary of `convolve2d`.
 _BOUNDARIES = {"fill": "constant", "wrap": "wrap", "circular": "wrap", "symm": "symmetric", "symmetric": "symmetric"}
+_MOST_DIRECT_TAPS = 256  # a longer filter is quicker by Fourier transforms
 
 
 @derivative_of(np.bincount)
@@ -51,11 +54,21 @@ def _convolved(starts: list[int], shape: Shape, padding: Any, a: Any, b: Any) ->
     return correlated(padded[needed], np.flip(taps), tuple(range(taps.ndim)))
 
 
+def _convolved_by_transform(axes: tuple[int, ...], like: Any, a: Any, b: Any) -> Any:
+    """Return the middle of the full convolution along `axes`, with the shape of `like`. The other axes broadcast."""
+    ends, dtype = tuple(range(-len(axes), 0)), np.result_type(like.dtype, np.float32)
+    a, b = (np.moveaxis(as_array(x, dtype), axes, ends) for x in (a, b))
+    stack = ops.broadcast_shapes(a.shape[: ends[0]], b.shape[: ends[0]])
+    values = [as_value(x, dtype, (*stack, *x.shape[ends[0] :])) for x in (a, b)]
+    full = np.moveaxis(Tracer.holding(full_convolution(len(axes), *values)), ends, axes)
+    return full[tuple(slice((m - n) // 2, (m - n) // 2 + n) for m, n in zip(full.shape, like.shape))]
+
+
 def _filtered(name: str, result: Any, d: Any, in1: Any, in2: Any, mode: Any = None, *args: Any, **options: Any) -> Any:
     a, b, change = as_array(in1), as_array(in2), d(in2)
-    names = ("boundary", "fillvalue") if name.endswith("2d") else ("axes",) if name[:2] in ("ff", "oa") else ()
+    names = ("boundary", "fillvalue") if name.endswith("2d") else ("axes",) if name[:2] in ("ff", "oa") else ("method",)
     given = dict(zip(names, args), **options)
-    require_options(given, boundary=tuple(_BOUNDARIES), fillvalue=(0,), axes=(None,))
+    require_options(given, boundary=tuple(_BOUNDARIES), fillvalue=(0,))
     if not (result.ndim and result.size):
         raise NoDerivative("for scalars or empty arrays")
     if name.startswith("correlate"):
@@ -63,8 +76,15 @@ def _filtered(name: str, result: Any, d: Any, in1: Any, in2: Any, mode: Any = No
     # Every mode keeps the middle of the full result. Where there are two middles, `correlate2d` takes the later.
     starts = [(m + n - 1 - kept + (name == "correlate2d")) // 2 for m, n, kept in zip(a.shape, b.shape, result.shape)]
     padding = "constant" if mode == "valid" else _BOUNDARIES[given.get("boundary", "fill")]
-    convolved = partial(_convolved, starts, result.shape, padding)
-    return convolved(d(in1), b) + convolved(a, change)
+    may_transform = not name.endswith("2d") and given.get("method") != "direct"
+    if (axes := given.get("axes")) is not None or (may_transform and min(a.size, b.size) > _MOST_DIRECT_TAPS):
+        axes = normalize_axis_tuple(range(a.ndim) if axes is None else constant_option("axes", axes), a.ndim)
+        convolved = partial(_convolved_by_transform, axes, result)
+    else:
+        convolved = partial(_convolved, starts, result.shape, padding)
+    if not d.varies(in1):
+        return convolved(a, change)
+    return convolved(d(in1), b) + convolved(a, change) if d.varies(in2) else convolved(d(in1), b)
 
 
 for _name in ("convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"):
@@ -173,16 +193,23 @@ def _same_on_cotangent(node: Node, cotangent: Value, position: int) -> Value:
     return node.op(cotangent)
 
 
+def fourier(z: Any, axes: tuple[int, ...], inverse: bool) -> Any:
+    """Return the unscaled transform of a complex array, along axes that are counted from the front."""
+    value = z.read()
+    op = Library("fft", Fourier(axes, inverse), (value.type,), _same_on_tangent, _same_on_cotangent, min(axes))
+    return Tracer.holding(op(value))
+
+
 def resized(x: Any, extents: dict[int, int]) -> Any:
     """Return an array with some axes cut, or padded with zeros, to these extents."""
     x = x[tuple(slice(extents.get(axis)) for axis in range(x.ndim))]
     return np.pad(x, [(0, extents.get(axis, extent) - extent) for axis, extent in enumerate(x.shape)])
 
 
-def _transform(name: str, result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
+def _transform(name: str, result: Any, d: Any, /, *args: Any, **options: Any) -> Any:
     inverse, real, single = name.startswith("i"), "r" in name, name.endswith("t")
-    given = dict(zip(("n", "axis", "norm") if single else ("s", "axes", "norm"), args), **options)
-    sizes, change = given.get("n" if single else "s"), d(a)
+    given = dict(zip(("a", "n", "axis", "norm") if single else ("a", "s", "axes", "norm"), args), **options)
+    sizes, change = given.get("n" if single else "s"), d(given.get("a", given.get("x")))  # SciPy calls it `x`
     sizes = sizes if sizes is None else [*map(as_size, sizes if np.iterable(sizes) else [sizes])]
     last = 1 if single else 2 if name.endswith("2") else change.ndim if sizes is None else len(sizes)
     axes = given.get("axis" if single else "axes")
@@ -196,13 +223,24 @@ def _transform(name: str, result: Any, d: Any, a: Any, *args: Any, **options: An
         change = resized(change, {halved: count}) * weights.reshape(-1, *[1] * (change.ndim - 1 - halved))
     elif real:
         extents[halved] = change.shape[halved] if sizes is None or sizes[-1] < 0 else sizes[-1]
-    z = as_value(resized(change, extents), np.result_type(result.dtype, np.complex64))
-    op = Library("fft", Fourier(axes, inverse), (z.type,), _same_on_tangent, _same_on_cotangent, min(axes))
+    z = as_array(resized(change, extents), np.result_type(result.dtype, np.complex64))
     power = {"ortho": 0.5, "forward": 1 - inverse}.get(given.get("norm"), inverse)  # type: ignore[arg-type]
-    spectrum, points = Tracer.holding(op(z)), as_array(math.prod(extents.values()), float)
+    spectrum, points = fourier(z, axes, inverse), as_array(math.prod(extents.values()), float)
     if power:
         spectrum = spectrum / as_array(points if power == 1 else np.sqrt(points), part_dtype(z.dtype))
     return spectrum.real if real and inverse else resized(spectrum, {halved: result.shape[halved]})
+
+
+def _legacy_transform(name: str, result: Any, d: Any, x: Any, *args: Any, **options: Any) -> Any:
+    """Return the tangent of a complex transform of `scipy.fftpack`, which has no `norm` and says `shape` for `s`."""
+    return _transform(
+        name, result, d, x, *args[:2], **{"s" if key == "shape" else key: options[key] for key in options}
+    )
+
+
+@derivative_of(*[f"{package}.fft.{name}" for package in ("numpy", "scipy") for name in ("fftfreq", "rfftfreq")])
+def _frequencies(result: Any, tangent: Any, /, n: Any, d: Any = 1.0, **options: Any) -> Any:
+    return -result / d * tangent(d)
 
 
 def _hermitian_transform(name: str, result: Any, d: Any, *args: Any, **options: Any) -> Any:
@@ -219,3 +257,7 @@ for _name in [f"{way}hfft{axes}" for way in ("", "i") for axes in ("", "2", "n")
     derivative_of(*[f"{package}.fft.{_name}" for package in _packages])(partial(_hermitian_transform, _name))
 for _name in [f"{way}{kind}fft{axes}" for way in ("", "i") for kind in ("", "r") for axes in ("", "2", "n")]:
     derivative_of(f"numpy.fft.{_name}", f"scipy.fft.{_name}")(partial(_transform, _name))
+    if "r" not in _name:
+        derivative_of(f"scipy.fftpack.{_name}")(partial(_legacy_transform, _name))
+derivative_of("scipy.fft.fftshift")(lambda result, d, x, axes=None: np.fft.fftshift(d(x), axes))
+derivative_of("scipy.fft.ifftshift")(lambda result, d, x, axes=None: np.fft.ifftshift(d(x), axes))

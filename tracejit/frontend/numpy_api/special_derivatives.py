@@ -139,6 +139,21 @@ def _rgamma_slope(y: Value, x: Value) -> Value:
     return where(x < 0.5, reflected, -y * psi(x))
 
 
+def _over_gamma(y: Value, x: Value, numerator: Value) -> Value:
+    """Return the slope in x of y = numerator / gamma(x). At a pole of gamma, y is 0 and its slope is not."""
+    is_near_pole = apply("absolute", x - apply("minimum", apply("rint", x), 0)) < NEAR_EDGE
+    return where(is_near_pole, numerator * _rgamma_slope(y, x), -y * psi(x))
+
+
+def _beta_slope(y: Value, a: Value, b: Value) -> Value:
+    return y * psi(a) + _over_gamma(y, a + b, step("gamma", a) * step("gamma", b))
+
+
+def _binomial_slope(y: Value, n: Value, k: Value) -> Value:
+    """Return the slope of n! / (k! (n - k)!) with respect to the k in k! alone."""
+    return _over_gamma(y, k + 1, step("poch", n - k + 1, k))
+
+
 def _log_ndtr_slope(y: Value, x: Value) -> Value:
     return where(x > 0, _exp(-0.5 * x * x - y) / _ROOT_TAU, math.sqrt(2 / math.pi) / step("erfcx", x * -math.sqrt(0.5)))
 
@@ -293,9 +308,12 @@ SLOPES: dict[str, tuple[Slope | str, ...]] = {
     "psi": (lambda y, x: step("zeta", 2, x),),
     "zeta": (_by_series("zeta", 0), lambda y, s, q: -s * step("zeta", s + 1, q)),
     "betaln": (lambda y, a, b: psi(a) - psi(a + b), lambda y, a, b: psi(b) - psi(a + b)),
-    "beta": (lambda y, a, b: y * (psi(a) - psi(a + b)), lambda y, a, b: y * (psi(b) - psi(a + b))),
-    "poch": (lambda y, z, m: y * (psi(z + m) - psi(z)), lambda y, z, m: y * psi(z + m)),
-    "binom": (lambda y, n, k: y * (psi(n + 1) - psi(n - k + 1)), lambda y, n, k: y * (psi(n - k + 1) - psi(k + 1))),
+    "beta": (_beta_slope, lambda y, a, b: _beta_slope(y, b, a)),
+    "poch": (lambda y, z, m: y * psi(z + m) + _over_gamma(y, z, step("gamma", z + m)), lambda y, z, m: y * psi(z + m)),
+    "binom": (
+        lambda y, n, k: y * psi(n + 1) + _binomial_slope(y, n, n - k),
+        lambda y, n, k: _binomial_slope(y, n, k) - _binomial_slope(y, n, n - k),
+    ),
     "gammasgn": (lambda y, x: 0,),
     "gammainc": _GAMMAINC,
     "gammaincc": _opposite(*_GAMMAINC),

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tracejit.frontend.core.registry import Registry
-from tracejit.frontend.library.tangents import require_options, require_real
-from tracejit.frontend.numpy_api.derivatives import by_composition, constant_option, gathered, weighted
+from tracejit.frontend.library.tangents import NoDerivative, require_options, require_real
+from tracejit.frontend.numpy_api.derivatives import by_composition, constant_option, gathered, held
+from tracejit.frontend.numpy_api.families import special
 from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.numpy_api.signals.linear_operators import on_axis
-from tracejit.frontend.operands import as_array
+from tracejit.frontend.operands import as_array, traced_within
 from tracejit.ir.graph import INT64
 
 derivative_of = Registry()
@@ -146,11 +147,70 @@ _summary("scipy.stats.hmean")(lambda a, *args, **options: _power_mean(a, -1, *ar
 @_summary("scipy.stats.entropy")
 def _entropy(pk: Any, qk: Any = None, base: Any = None, axis: Any = 0, nan_policy: str = "propagate") -> Any:
     require_options({"nan_policy": nan_policy}, nan_policy=("propagate", "raise"))
-    p, *q = (
-        x / x.sum(axis, keepdims=True) for x in np.broadcast_arrays(*[_floats(x) for x in (pk, qk) if x is not None])
-    )
-    terms = weighted(p, np.log(p / q[0]) if q else -np.log(p))
-    return terms.sum(axis) / (1 if base is None else np.log(base))
+    # The sums are divided out last. Otherwise the infinite slope at a zero would reach the other elements through them.
+    given = np.broadcast_arrays(*[_floats(x) for x in (pk, qk) if x is not None])
+    p, *q = (x / held(x.sum(axis, keepdims=True)) for x in given)
+    total = p.sum(axis)
+    nats = np.log(total) + special("entr", p).sum(axis) / total
+    if q:
+        nats = np.log(q[0].sum(axis)) - np.where(p == 0, 0, p * np.log(q[0])).sum(axis) / total - nats
+    return nats / (1 if base is None else np.log(base))
+
+
+def _correlation_test(r: Any, count: Any, alternative: str) -> Any:
+    """Return the p-value of a correlation coefficient, under the hypothesis that there is none."""
+    freedom = as_array(count - 2, float)
+    t = r * np.sqrt(freedom / (1 - r * r))
+    if alternative == "two-sided":
+        return 2 * special("stdtr", freedom, -abs(t))
+    return special("stdtr", freedom, t if alternative == "less" else -t)
+
+
+def _covariances(x: Any, y: Any, axis: Any) -> tuple[Any, list[Any], list[Any]]:
+    """Return the number of pairs, both means, and the variances with the covariance between them."""
+    x, y = (z.ravel() if axis is None else z for z in map(_floats, (x, y)))
+    pairs = [np.moveaxis(z, axis or 0, 0) for z in np.broadcast_arrays(x, y)]
+    means = [z.mean(0) for z in pairs]
+    a, b = (z - mean for z, mean in zip(pairs, means))
+    return pairs[0].shape[0], means, [(a * a).mean(0), (a * b).mean(0), (b * b).mean(0)]
+
+
+def _with_fields(key: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Return a decorator that files a composition which gives the fields of a result object by name."""
+
+    def register(composition: Callable[..., Any]) -> Callable[..., Any]:
+        def rule(result: Any, d: Any, /, *args: Any, **kwargs: Any) -> Any:
+            changes = by_composition(composition)(result, d, *args, **kwargs)
+            fields = [*vars(result).items(), *zip(result._fields, result)]  # in the order of the step's results
+            return [changes.get(name, NoDerivative(f"for `{name}`")) for name, x in fields for _ in traced_within(x)]
+
+        derivative_of(key)(rule)
+        return composition
+
+    return register
+
+
+@_with_fields("scipy.stats.pearsonr")
+def _pearson(result: Any, x: Any, y: Any, *, alternative: str = "two-sided", method: Any = None, axis: Any = 0) -> Any:
+    require_options({"method": method}, method=(None,))
+    count, _, (xx, xy, yy) = _covariances(x, y, axis)
+    r = xy / (np.sqrt(xx) * np.sqrt(yy))
+    return {"statistic": r, "correlation": r, "pvalue": _correlation_test(r, count, alternative)}
+
+
+@_with_fields("scipy.stats.linregress")
+def _regression(result: Any, x: Any, y: Any, alternative: str = "two-sided", *, axis: Any = 0) -> Any:
+    count, (x_mean, y_mean), (xx, xy, yy) = _covariances(x, y, axis)
+    slope, r = xy / xx, xy / (np.sqrt(xx) * np.sqrt(yy))
+    error = np.sqrt((yy - slope * xy) / xx / as_array(count - 2, float))
+    return {
+        "slope": slope,
+        "intercept": y_mean - slope * x_mean,
+        "rvalue": r,
+        "pvalue": _correlation_test(r, count, alternative),
+        "stderr": error,
+        "intercept_stderr": error * np.sqrt(xx + x_mean * x_mean),
+    }
 
 
 def _sorted_columns(a: Any, axis: Any) -> Any:

@@ -39,7 +39,7 @@ from tracejit.frontend.numpy_api.linalg import (
     solves,
     spectra,
 )
-from tracejit.frontend.numpy_api.signals import cosine_transforms, image_filters, interpolation, time_series
+from tracejit.frontend.numpy_api.signals import cosine_transforms, image_filters, interpolation, resampling, time_series
 
 FUNCTIONS = Registry(
     array_api.implements,
@@ -72,6 +72,7 @@ DERIVATIVES = Registry(
     interpolation.derivative_of,
     polynomials.derivative_of,
     quadrature.derivative_of,
+    resampling.derivative_of,
     time_series.derivative_of,
     special.derivative_of,
     summary_derivatives.derivative_of,

@@ -183,6 +183,11 @@ def _power_by_base(y: Value, x: Value, exponent: Value) -> Value:
     return scale(exponent, apply("power", x, exponent - 1))
 
 
+def _power_by_exponent(y: Value, x: Value, exponent: Value) -> Value:
+    """Return y * log(x). A power that is zero stays so as the exponent moves, and no derivative may see log(0)."""
+    return y * apply("log", where(apply("equal", y, 0), 1, x))
+
+
 def _over_squared_length(x: Value, y: Value) -> Value:
     """Return x / (x^2 + y^2), without the squares that could overflow."""
     length = apply("hypot", x, y)
@@ -309,7 +314,7 @@ _define("sin", _by(lambda y, x: apply("cos", x)), cost=_POLYNOMIAL)
 _define("cos", _by(lambda y, x: -apply("sin", x)), cost=_POLYNOMIAL)
 _define("erf", _by(_erf_slope), cost=_POLYNOMIAL, evaluate=_from_math(math.erf))
 
-_define("power", _by(_power_by_base), _by(lambda y, x, p: scale(y, apply("log", x))), cost=_LIBRARY)
+_define("power", _by(_power_by_base), _by(_power_by_exponent), cost=_LIBRARY)
 _define("erfc", _by(lambda y, x: -_erf_slope(y, x)), cost=_LIBRARY, evaluate=_from_math(math.erfc))
 _define("cbrt", _by(lambda y, x: 1 / (3 * y * y)), cost=_LIBRARY)
 _define("tan", _by(lambda y, x: 1 + y * y), cost=_LIBRARY)

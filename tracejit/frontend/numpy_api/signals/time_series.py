@@ -108,9 +108,7 @@ def _lfilter(result: Any, b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None
     return np.moveaxis(y, -1, axis), np.moveaxis(_final_state(section, x, y, state), -1, axis)
 
 
-@derivative_of("scipy.signal.sosfilt")
-@by_composition
-def _sosfilt(result: Any, sos: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
+def sosfilt(result: Any, sos: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
     x, finals = np.moveaxis(_wide(x, result), axis, -1), []
     for number, section in enumerate(_sections(sos, result)):
         state = None if zi is None else np.moveaxis(_wide(zi, result)[number], axis, -1)
@@ -181,14 +179,16 @@ def _filtfilt(
     return np.moveaxis(_both_ways([section], x, padtype, margin, as_array(margin)), -1, axis)
 
 
-@derivative_of("scipy.signal.sosfiltfilt")
-@by_composition
-def _sosfiltfilt(result: Any, sos: Any, x: Any, axis: int = -1, padtype: str | None = "odd", padlen: Any = None) -> Any:
+def sosfiltfilt(result: Any, sos: Any, x: Any, axis: int = -1, padtype: str | None = "odd", padlen: Any = None) -> Any:
     sections, x = _sections(sos, result), np.moveaxis(_wide(x, result), axis, -1)
     margin = used = 3 * (2 * len(sections) + 1) if padlen is None else constant_option("padlen", padlen)
     if padlen is None:  # SciPy pads by the true order, which is less if a section is of the first
         used = margin - 3 * (np.atleast_2d(as_array(sos))[:, 2::3] == 0).sum(0).min()
     return np.moveaxis(_both_ways(sections, x, padtype, margin, used), -1, axis)
+
+
+derivative_of("scipy.signal.sosfilt")(by_composition(sosfilt))
+derivative_of("scipy.signal.sosfiltfilt")(by_composition(sosfiltfilt))
 
 
 @derivative_of("scipy.signal.savgol_filter")
