@@ -5,8 +5,11 @@ import copy
 import datetime
 import functools
 import itertools
+import runpy
+import sys
 import threading
 import traceback
+import tracemalloc
 import warnings
 import weakref
 import zlib
@@ -23,7 +26,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 
 import tracejit
-from tests.support import assert_same, normal, strict
+from tests.support import assert_same, interpreting, normal, strict
 
 GRID = np.linspace(-4, 4, 9)
 SPLINE, CUBIC = interpolate.CubicSpline(GRID, GRID**2), np.poly1d([1.0, 0, 2])
@@ -65,6 +68,7 @@ LIBRARY_CALLS = {
     "minimize": lambda x: optimize.minimize(lambda p: ((p - x) ** 2).sum(), 0 * x).x.round(4),
     "rosen_der": lambda x: optimize.rosen_der(x),
     "vectorize": lambda x: np.vectorize(lambda v: v if v > 0 else 0.0)(x) + 1,
+    "frompyfunc": lambda x: np.frompyfunc(abs, 1, 1)(x).astype(float),
     "njit that writes": lambda x: x + double_in_place(x) + x,
     "sklearn": lambda x: r2_score(x, x * x) + Ridge().fit(x[:, None], x * x).predict(x[:, None]),
     "pandas": lambda x: np.exp(pd.Series(x).rolling(2, min_periods=1).mean().to_numpy()),
@@ -276,6 +280,32 @@ def reads_its_frame(x, condition="v > @limit"):
     return len(frame.query(condition)), len(frame.query("v > @floor")), x * floor
 
 
+def assigns_in_an_expression(x):
+    a = x * 2
+    return a + (a := SPLINE(x)) + a, [a, (a := x + 1), SPLINE(a)]
+
+
+def shadows_a_variable(x):
+    v = x * 2
+    sums = [sum(v * w for w in (1, 2)) for v in SPLINE(x)]
+    return sums, {v: sum(v for _ in "ab") for v in (1, 2)}, v + 1
+
+
+def reads_a_message(x):
+    try:
+        y = SPLINE(x)
+        return y * 2 + np.ones(3)
+    except ValueError as error:
+        return str(error), len(vars(error))
+
+
+def descends(x, depth=600):
+    if depth == 0:
+        return x
+    y = np.tanh(SPLINE(x))
+    return descends(y, depth - 1)
+
+
 def rolled(x):
     y = SPLINE(x).copy()
     for _ in range(200_000):
@@ -288,6 +318,7 @@ def rolled(x):
     "function",
     [
         *(loops, handlers, statements, recursive, closures, reads_its_frame),
+        *(assigns_in_an_expression, shadows_a_variable, reads_a_message, descends),
         lambda x: helper(x + 1, gain=2.0) * helper(x),
         functools.partial(helper, gain=3.0),
         SPLINE,
@@ -426,3 +457,114 @@ def test_a_lone_library_call_is_made_by_the_function_itself():
     assert compiled.cache_info().misses == 1
     seen = [frame.name for frame in traceback.extract_tb(caught.tb)]
     assert seen[1:4] == ["__call__", "call", "function"]
+
+
+def written(folder, *lines):
+    """Return a function of `x` with these lines, from a file."""
+    (path := folder / "written.py").write_text("\n    ".join(["def function(x):", *lines]))
+    return runpy.run_path(str(path), {"np": np, "SPLINE": SPLINE})["function"]
+
+
+def test_hundreds_of_breaks(tmp_path):
+    terms = ", ".join(f"SPLINE({n / 100})" for n in range(250))
+    with interpreting():
+        compare(written(tmp_path, *["x = SPLINE(x) / 4"] * 250, f"return x * 2, {terms}"), *vectors(3, 3))
+
+
+def test_a_statement_that_is_too_deep_to_split_falls_back(tmp_path):
+    function = written(tmp_path, "y = SPLINE(x)", "return y" + " + y" * 400)
+    with pytest.warns(tracejit.FallbackWarning, match="nested too deeply"):
+        assert_same(tracejit.compile(function)(normal(3)), function(normal(3)))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the syntax is Python 3.12's")
+def test_a_type_alias_reads_its_variable_late(tmp_path):
+    compare(written(tmp_path, "k = SPLINE(x)", "type A = k", "k = k * 2", "return SPLINE(k), A.__value__"), *vectors(3))
+
+
+def test_the_results_of_steps_are_let_go(tmp_path):
+    function, x = written(tmp_path, *["x = np.tanh(SPLINE(x))"] * 12, "return x"), normal(50_000)
+    compiled = compare(function, (x,))
+    tracemalloc.start()
+    try:
+        compiled(x)
+        assert tracemalloc.get_traced_memory()[1] < 6 * x.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_unbound_variable_raises_what_python_does():
+    def function(x):
+        y = SPLINE(x)
+        if y.sum() > 1000:
+            z = y * 2
+        return z * y
+
+    with pytest.raises(UnboundLocalError, match="local variable 'z'"):
+        strict(function)(normal(3))
+
+
+def test_new_labels_cost_no_traces():
+    tables = [pd.Series(normal(n), index=range(n, 2 * n), name=str(n)) for n in (3, 4, 5, 6)]
+    for given in (tables, [xr.DataArray(x.values, dims=x.name, attrs={x.name: 1}) for x in tables]):
+        compiled = compare(lambda table: np.exp(table.values)[table.values > 0] * float(table.mean()), *zip(given[:2]))
+        compiled(given[2])
+        misses = compiled.cache_info().misses
+        compiled(given[3].copy()[:5])
+        assert compiled.cache_info().misses == misses
+
+
+def test_a_table_as_an_index_and_objects_that_are_printed(capsys):
+    def function(x, chosen, model):
+        print(chosen)
+        print(model, x * 2)
+        return x[chosen] * 2
+
+    args = normal(3), pd.Series([True, False, True]), Ridge()
+    assert_same(*[(run(*args), capsys.readouterr().out) for run in (strict(function), function)])
+
+
+def test_a_long_list_is_read_by_python():
+    def function(x):
+        values = [SPLINE(v) for v in x]
+        return np.array(values) * 2
+
+    compare(function, *vectors(1100))
+    assert [step.operation for step in strict(function).explain(normal(1100)).library_steps][-1] == "np.array"
+
+
+def test_single_elements_in_a_loop_are_left_to_python():
+    def function(x):
+        for i in range(1, len(x)):
+            x[i] = SPLINE(x[i] / 4) * x[i] + x[i - 1] * 0.5
+            if x[i] > 0.5:
+                x[i] -= x[0] * 2
+
+    counts = compare(function, *vectors(6, 6)).cache_info()
+    assert counts.compiled + counts.loaded == 0
+
+
+def test_a_lone_operation_on_a_gpu_array_stays_there(cuda):
+    class Late:  # whose members are captured only when they are read
+        w = tracejit.to_device(normal(3), "cuda")
+
+    def function(x):
+        for _ in range(2):
+            y = SPLINE(x)
+            z = y * Late.w
+        return z
+
+    result = strict(function)(normal(3))
+    assert type(result) is type(Late.w)
+    assert_same(np.asarray(result), SPLINE(normal(3)) * normal(3))
+
+
+@pytest.mark.parametrize("inspect", [tracejit.benchmark, lambda function, *args: strict(function).explain(*args)])
+def test_looking_at_a_call_leaves_its_objects_alone(inspect):
+    def function(frame, lists, generator):
+        frame["a"] += 1
+        lists[0].append(generator.spawn(1))
+
+    frame, lists, generator = pd.DataFrame({"a": [1.0]}), np.array([[], [1]], object), np.random.default_rng(0)
+    inspect(function, frame, lists, generator)
+    assert (frame["a"][0], lists[0], generator.bit_generator.seed_seq.n_children_spawned) == (1.0, [], 0)

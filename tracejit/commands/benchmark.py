@@ -23,10 +23,12 @@ from tracejit.debug.timing import rounds
 from tracejit.errors import DeviceError, TraceError, printable
 from tracejit.frontend.core.trace import active_trace, refuse
 from tracejit.frontend.effects import journal
+from tracejit.frontend.recording.record import UserCall
 from tracejit.jit import zero_copy
 from tracejit.jit.api import wrapping
 from tracejit.jit.compiled import Compiled, interceptor
 from tracejit.jit.options import Options
+from tracejit.jit.rehearsal import on_copies
 from tracejit.jit.saved_state import SavedLocation, SavedState
 from tracejit.runtime import loader
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
@@ -113,6 +115,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark
         contextlib.redirect_stdout(nowhere),
         journal.alone(),
         foreign.undoing_writes(),
+        on_copies(UserCall(fn, args, kwargs)) as (fn, args, kwargs),
     ):
         arguments = args, kwargs
         if any(device_view(leaf) is not None for leaf in tree.leaves(arguments)):

@@ -12,15 +12,17 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from tracejit.errors import TraceError, installed_package, is_foreign, is_user_file
+from tracejit.errors import TraceError, frames_of, installed_package, is_foreign, is_user_file
 from tracejit.frontend.core.guard_function import GuardFunction
 from tracejit.frontend.core.poison import Poison
 from tracejit.frontend.core.wrapper import Wrapper
+from tracejit.frontend.recording.record import UserCall
 from tracejit.frontend.splitting.division import Division, OutlinedPiece, Piece, PythonStep
 from tracejit.frontend.splitting.outlining import FunctionSyntax, Unsplittable
 from tracejit.jit.fallback import GraphBreak
@@ -39,6 +41,8 @@ _NEVER_COMPUTED = Poison(
 )
 _NOTHING_TO_FUSE = "it has no array operations to fuse."
 _KEEPS_CHANGING = "it would have to be traced again and again."
+_MOST_NESTED_CALLS = 24  # each takes several frames, so the rest of a deep recursion runs in plain Python
+_nested_calls = ContextVar("nested_calls", default=0)
 
 
 class PartObserver(Protocol):
@@ -100,8 +104,23 @@ def _unwrapped(callee: Any) -> tuple[FunctionType, tuple, dict] | None:
     return (callee, args, kwargs) if is_user_file(callee.__code__.co_filename) else None
 
 
+def home_of(compiled: Compiled, call: UserCall) -> str:
+    """Return the file of the function that a call runs, or of the piece."""
+    found = _unwrapped(call.args[0] if compiled.options.is_piece else call.function)
+    return found[0].__code__.co_filename if found else ""
+
+
 def _call_method(kind: type) -> Any:
     return next((vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), None)
+
+
+def _raise_if_local(error: NameError, code: CodeType) -> None:
+    """Raise what Python would have for an unbound local variable, which the function's parts see as a free one."""
+    raising = [*frames_of(error)][-1][0].f_code
+    is_own = raising.co_qualname == code.co_qualname and error.name in raising.co_freevars
+    if is_own and error.name not in code.co_freevars:
+        message = f"cannot access local variable {error.name!r} where it is not associated with a value"
+        raise UnboundLocalError(message).with_traceback(error.__traceback__) from None
 
 
 def _cells_of(code: CodeType) -> Callable[[Cells], tuple]:
@@ -136,10 +155,14 @@ class Splitter:
         return functools.partial(self._call, callee)
 
     def _call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (found := _unwrapped(callee)) is not None:
+        if (found := _unwrapped(callee)) is not None and (depth := _nested_calls.get()) < _MOST_NESTED_CALLS:
             function, bound, keywords = found
             if (split := self._split_of(function.__code__)) is not None and not split.is_plain:
-                return split.call(function, bound + args, keywords | kwargs)
+                token = _nested_calls.set(depth + 1)
+                try:
+                    return split.call(function, bound + args, keywords | kwargs)
+                finally:
+                    _nested_calls.reset(token)
         return callee(*args, **kwargs)
 
     def _split_of(self, code: CodeType) -> SplitFunction | None:
@@ -169,7 +192,11 @@ class SplitFunction:
         cells[_GLOBALS] = function.__globals__
         if function.__closure__:
             cells.update(zip(function.__code__.co_freevars, function.__closure__))
-        jump = self._whole.run(cells)
+        try:
+            jump = self._whole.run(cells)
+        except NameError as error:
+            _raise_if_local(error, function.__code__)
+            raise
         return jump and jump[1]
 
     def timing(self, number: int) -> AbstractContextManager[None]:

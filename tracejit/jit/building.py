@@ -28,6 +28,7 @@ from tracejit.ir.index import reach
 from tracejit.ir.interpret import evaluating, interpret
 from tracejit.ir.plan import Boundary
 from tracejit.jit import fallback, needs
+from tracejit.jit.breaks import home_of
 from tracejit.jit.checks import build_with_early_outcome
 from tracejit.jit.estimates import array_operations
 from tracejit.jit.fallback import name_of
@@ -65,9 +66,8 @@ def trace(compiled: Compiled, call: UserCall, options: TraceOptions, history: Hi
     """Trace one call."""
     progress.report("tracing")
     options = options._replace(asks_for_gpu=compiled.options.device == "cuda", run_loop=pipeline.run_loop)
-    options = options._replace(
-        calls_opaque=options.calls_opaque or compiled.traces.calls_opaque, is_piece=compiled.options.is_piece
-    )
+    options = options._replace(calls_opaque=options.calls_opaque or compiled.traces.calls_opaque)
+    options = options._replace(is_piece=compiled.options.is_piece, home=home_of(compiled, call))
     with contextlib.ExitStack() as stack:
         if options.is_called and _debugs_nans(compiled):
             from tracejit.debug import nans
@@ -171,7 +171,7 @@ def is_one_library_call(compiled: Compiled, call: UserCall, recording: Recording
     assert recording.boundary is not None
     places = [(node.source.file, node.source.function) for node in recording.boundary.graph.nodes if node.op.is_library]
     has_choices = has_jumps(code) or any(map(callable, (*call.args, *call.kwargs.values())))
-    return places == [(code.co_filename, code.co_name)] and not (has_choices or array_operations(recording.boundary))
+    return places == [(code.co_filename, code.co_name)] and not has_choices and array_operations(recording.boundary) < 1
 
 
 def _with_compiled_loops(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:

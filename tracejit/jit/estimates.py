@@ -16,6 +16,7 @@ from tracejit.ir.updates import STORING
 # In seconds, on a fast machine.
 _OPERATION, _ELEMENT, _READ, _MULTIPLY_ADD = 2e-7, 2e-10, 5e-11, 1e-11
 _SCALAR = 5e-8  # Python takes twice that for an operation on one element, which is about two nodes
+_SCALARS_PER_ARRAY = 32  # nodes on single elements that take Python as long as a call of NumPy on a small array
 _WHILE_ITERATIONS = 12  # a guess, since only the data can tell
 
 
@@ -26,12 +27,18 @@ def numpy_seconds(boundary: Boundary) -> float:
 
 
 def array_operations(boundary: Boundary) -> float:
-    """Return how many of a graph's nodes compute with arrays, other than library steps. A loop counts as any number."""
-    return sum(
-        math.inf if node.op.regions else any(value.shape for value in (*node.inputs, *node.outputs))
-        for node in boundary.graph.nodes
-        if node.inputs and not (node.op.is_library or isinstance(node.op, ops.Movement))
-    )
+    """Return how many operations on arrays a graph is worth, without library steps. A loop counts as any number."""
+    nodes = [x for x in boundary.graph.nodes if x.inputs and not (x.op.is_library or isinstance(x.op, ops.Movement))]
+    if any(node.op.regions for node in nodes):
+        return math.inf
+    # To read or write one element may take several nodes of the whole array's shape, such as a mask.
+    on_one = {x.source for x in nodes if isinstance(x.op, (ops.Gather, *STORING)) and _is_single(_moved_value(x))}
+    on_arrays = sum(x.source not in on_one and any(value.shape for value in (*x.inputs, *x.outputs)) for x in nodes)
+    return on_arrays + (len(nodes) - on_arrays) / _SCALARS_PER_ARRAY
+
+
+def _is_single(value: Value) -> bool:
+    return all(type(n) is not Size and n == 1 for n in value.shape)
 
 
 def _graph_seconds(graph: Graph, symbols: Mapping[str, int]) -> float:
@@ -64,8 +71,8 @@ def _node_seconds(node: Node, symbols: Mapping[str, int]) -> float:
 
 
 def _moved_value(node: Node) -> Value:
-    """Return the part that a scatter stores, or any other node's result."""
-    return node.inputs[1] if isinstance(node.op, ops.Scatter) else node.outputs[0]
+    """Return the part that a node stores, or any other node's result."""
+    return node.inputs[1] if isinstance(node.op, STORING) else node.outputs[0]
 
 
 def _volume(shape: Shape, symbols: Mapping[str, int]) -> int:

@@ -121,7 +121,8 @@ def run_once_in_numpy(compiled: Compiled, call: UserCall) -> Any:
     try:
         return run_in_numpy(compiled, call)
     except Exception as error:
-        locate(error)
+        if not compiled.options.is_piece:  # around which the function may have a handler that reads the message
+            locate(error)
         raise
 
 

@@ -23,7 +23,6 @@ from tracejit import foreign
 from tracejit.errors import Source, TraceError, user_source
 from tracejit.frontend.capture.reach import holdings
 from tracejit.frontend.effects import journal
-from tracejit.frontend.effects.draws import GENERATORS
 from tracejit.frontend.recording.record import UserCall
 from tracejit.frontend.splitting.division import PythonStep
 from tracejit.jit import fallback
@@ -91,13 +90,24 @@ class _Copies:
 
     def _exchange(self, item: Any) -> Any:
         owner = item.__self__ if type(item) is types.MethodType else item
-        is_saved = (
-            type(owner) in (np.ndarray, object) or isinstance(owner, GENERATORS) or foreign.is_dlpack_type(type(owner))
-        )
+        is_numbers = type(owner) is np.ndarray and not owner.dtype.hasobject
+        is_saved = is_numbers or type(owner) is object or foreign.is_dlpack_type(type(owner))
         if not (is_saved or any(holdings(owner, self.walk.is_followed))):
             with contextlib.suppress(Exception):
                 return copy.deepcopy(item, self._memo)
         return item
+
+
+@contextlib.contextmanager
+def on_copies(call: UserCall) -> Iterator[UserCall]:
+    """Give a call that reaches only copies of the libraries' objects, and afterwards put back all that it reaches."""
+    walk = _Copies(call.function).walk
+    saved = SavedState(*call, follows=walk.is_followed)
+    try:
+        *args, kwargs, function = walk.through(*call.args, call.kwargs, call.function)
+        yield UserCall(function, tuple(args), kwargs)
+    finally:
+        saved.restore()
 
 
 @contextlib.contextmanager
@@ -125,16 +135,12 @@ def rehearse(
     stand_in, observer = type(compiled)(compiled.function, compiled.options), _Observer(describe)
     splitter = Splitter(stand_in.new_piece, observer)
     splitter.start(call.function, refusal)
-    saved = SavedState(*call, follows=_Copies(call.function).walk.is_followed)
     whole = PythonStep(user_source(getattr(call.function, "__name__", type(call.function).__name__)), cause_of(refusal))
     for _ in range(2):
         for part in observer.parts.values():
             part.seconds = part.count = 0
-        try:
-            *args, kwargs, function = _Copies(call.function).walk.through(*call.args, call.kwargs, call.function)
+        with on_copies(call) as (function, args, kwargs):
             run = fallback.around_split(stand_in, call, splitter.entering(function))
             with _unnoticed(), contextlib.nullcontext() if splitter.home else observer.step(whole):
                 run(*args, **kwargs)
-        finally:
-            saved.restore()
     return [part for part in observer.parts.values() if part.count]

@@ -185,7 +185,7 @@ class Miss:
         recording = self._trace(TraceOptions(forced=search.furthest.start if search.furthest else ()))
         traces.misses += 1
         zero_copy.census.outdate()
-        fewest = self._compiled.options.fewest_operations
+        fewest = 0 if recording.has_device_arrays else self._compiled.options.fewest_operations
         if fewest and recording.boundary and array_operations(recording.boundary) < fewest:
             raise fallback.GraphBreak(None)
         if building.is_one_library_call(self._compiled, search.call, recording):

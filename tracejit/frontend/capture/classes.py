@@ -12,12 +12,15 @@ import argparse
 import collections.abc
 import functools
 import numbers
+import sys
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tracejit import foreign
+from tracejit.errors import is_foreign
 from tracejit.frontend.capture.builtin_functions import Supplement
 from tracejit.frontend.capture.holders import UNREAD, Change, Holder
 from tracejit.frontend.core.mentions import EVERYTHING
@@ -55,6 +58,17 @@ def is_clonable(kind: type) -> bool:
     """Return whether it is the user's, and all the state of its instances can be seen."""
     bases = [*kind.__mro__, *type(kind).__mro__]
     return is_users_class(kind) and all(is_users_class(base) or _is_plain_base(base) for base in bases)
+
+
+def is_foreign_container(real: Any, home: str) -> bool:
+    """Return whether it is, or is the class of, a table or an array of another installed package than `home`'s.
+
+    Such a package's Python is mostly bookkeeping, which is slow to trace and depends on every label.
+    """
+    kind = real if issubclass(type(real), type) else type(real)
+    owners = [base for base in kind.__mro__ if "__array__" in vars(base) and is_users_class(base)]
+    files = [getattr(sys.modules.get(base.__module__), "__file__", None) or "" for base in owners]
+    return any(is_foreign(file, home) for file in files) and not foreign.is_dlpack_type(kind)
 
 
 def slot_names(kind: type) -> list[str]:

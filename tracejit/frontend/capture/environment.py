@@ -57,6 +57,7 @@ from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import dense_strides
 
 _BY_REPRESENTATION = (complex, range, Decimal, Fraction, np.finfo, np.iinfo)
+_LONGEST_IN_PIECE = 1024  # items of a container
 _ALIASED = "which of its inputs are one object changes"
 
 
@@ -337,6 +338,8 @@ class Environment:
             return real
         if callable(real) and (home := known.home_of(real)) is not None:
             return libraries.capture_callable(self, real, home, name)
+        if not self.trace.options.calls_opaque and classes.is_foreign_container(real, self.trace.options.home):
+            return self._container_of_a_package(real, name)
         if issubclass(kind, type):
             return classes.capture_class(self, real, name)
         for kinds, method in callables.CAPTURERS:
@@ -350,6 +353,13 @@ class Environment:
         if foreign.is_dlpack_type(kind):
             return dlpack.capture_dlpack_array(self, real, name, label)
         return self._other(real, name, label)
+
+    def _container_of_a_package(self, real: Any, name: str) -> Poison:
+        if issubclass(type(real), type):
+            self.require_same(name, real)
+            return self.remember(real, name, untraceable(real, f"the class {real.__qualname__}"))
+        self.require_type(name, real)
+        return self.remember(real, name, _poison(real), mutable=True, rarely_aliased=True)
 
     def _equal(self, real: Any, name: str) -> Any:
         guard_function = self.guard_function
@@ -379,6 +389,9 @@ class Environment:
             if type(real) is list and not grows:
                 note_captured(label, holder.added)
             return self.remember(real, name, holder.copy, mutable=True)
+        if self.trace.options.is_piece and len(real) > _LONGEST_IN_PIECE:
+            message = f"a {type(real).__name__} this long is quicker to read in Python than to guard item by item."
+            return self.remember(real, name, Poison(real, message), mutable=True)
         if type(real) is deque:
             return containers.capture_deque(self, real, name, label)
         if type(real) is list:

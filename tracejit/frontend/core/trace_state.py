@@ -23,6 +23,7 @@ class TraceOptions(NamedTuple):
     single_use: bool = False  # the trace serves only this call, so it has no guards on values, and checks raise at once
     calls_opaque: bool = False  # Python cannot run a part of the call, so an opaque call is a step of the program
     is_piece: bool = False  # it lies between graph breaks, where another library's array is that library's business
+    home: str = ""  # the function's file. Its own package is the user's code, even if it is installed
     fixes_sizes: bool = False  # every size is a constant, even one that has changed
     forced: Path = ()  # outcomes that compiled code saw at the first guards, which overrule NumPy's rounding
     joined: frozenset[str] = frozenset()  # the labels of arrays that overlap, which are traced as views of their bases

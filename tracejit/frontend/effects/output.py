@@ -23,12 +23,12 @@ from typing import Any
 import numpy as np
 
 from tracejit import tree
-from tracejit.errors import Source, is_user_file, user_source
+from tracejit.errors import Source, installed_package, is_user_file, user_source
 from tracejit.frontend.core.effect import Effect, Spell
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.mentions import CATCHING
 from tracejit.frontend.core.numbers import Number
-from tracejit.frontend.core.poison import Poison
+from tracejit.frontend.core.poison import Poison, refuse_if_poison
 from tracejit.frontend.core.text_flow import TEXT_TYPES, Sink, is_being_raised, percent_templates, sinks_of
 from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refusal, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
@@ -68,7 +68,10 @@ def _snapshot(x: Any) -> Any:
     if type(x) is np.ndarray and not x.dtype.hasobject:
         return x.copy()
     if not (is_plain(x) or issubclass(type(x), (*_TRACED, _Recorded, str, type, enum.Enum))):
-        refuse(f"a {type(x).__qualname__} may change before it is written out. Pass `str` of it.")
+        refuse_if_poison(x)
+        is_installed = installed_package(getattr(sys.modules.get(type(x).__module__), "__file__", None) or "")
+        message = f"a {type(x).__qualname__} may change before it is written out. Pass `str` of it."
+        refuse(message, is_opaque=bool(is_installed))
     return x
 
 

@@ -57,7 +57,7 @@ _NUMERIC: dict[str, Any] = {
         "base_repr binary_repr blackman broadcast broadcast_shapes busdaycalendar datetime_data diag_indices dtype "
         "empty errstate eye finfo flatiter format_float_positional format_float_scientific from_dlpack "
         "frombuffer fromfunction "
-        "fromiter frompyfunc fromstring full hamming hanning identity iinfo indices isdtype isfortran isscalar "
+        "fromiter fromstring full hamming hanning identity iinfo indices isdtype isfortran isscalar "
         "issubdtype iterable kaiser mask_indices matrix mintypecode ndarray ndenumerate ndindex nditer nested_iters "
         "ones poly1d promote_types recarray require row_stack tri tril_indices triu_indices typename ufunc vectorize "
         "zeros __array_namespace_info__ _CopyMode"

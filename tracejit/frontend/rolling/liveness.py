@@ -34,8 +34,8 @@ def assigned(roots: Iterable[ast.AST]) -> Variables:
             names.append((node.asname or node.name).partition(".")[0])
         elif isinstance(node, ast.MatchMapping):
             names.append(node.rest)
-        else:
-            names.append(getattr(node, "name", None))  # of a definition, a handler or a pattern
+        elif type(name := getattr(node, "name", None)) is str:  # of a definition, a handler or a pattern
+            names.append(name)
     return frozenset(filter(None, names))
 
 

@@ -15,12 +15,17 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from tracejit.errors import Source, SourceSpan
-from tracejit.frontend.rolling.liveness import LOOPS, SCOPES, Exits, LiveVariables, Variables, assigned, jumps, used
+from tracejit.frontend.rolling.liveness import LOOPS, SCOPES, Exits, LiveVariables, Variables, assigned, jumps
 from tracejit.frontend.splitting.isolation import Isolator, computes
 from tracejit.frontend.splitting.outlining import FunctionSyntax, Jump, copied, parsed, span_of
 
 # A driver's parameters. The first runs its pieces, and the second holds the cells of its variables.
 _DRIVER_PARAMETERS = ("<split>", "<cells>")
+# Each division copies and traces the rest of its piece again. Without these limits, a function with many breaks would
+# take quadratic time over its first call, and its drivers would nest until the stack ran out.
+_MOST_REPEATS = 48  # a piece's statements times its depth, above which they are halved beforehand
+_MOST_DEPTH = 32  # beyond which there are only steps
+_TOO_MANY_BREAKS = "it lies among too many other steps."
 _JUMPS = {
     ast.Break: f"if jump_[0] == {Jump.BREAK.value}: break",
     ast.Continue: f"if jump_[0] == {Jump.CONTINUE.value}: continue",
@@ -43,6 +48,7 @@ class Piece:
     live: Variables
     exits: Exits
     is_repeated: bool  # Python runs a loop around it
+    depth: int = 0  # the number of divisions that have led to it
     replacement: list[ast.stmt] | None = None  # once it has been divided
 
 
@@ -72,10 +78,10 @@ class Division:
         self.syntax, self.pieces, self.steps = syntax, dict[int, Piece](), dict[int, PythonStep]()
         self._numbers, self._enters_calls = itertools.count(), False
         self._isolator = Isolator(self._is_private, self._temporary)
-        self.whole = self._piece(syntax.body, frozenset(), Exits(), False)
+        self.whole = self._numbered(Piece(syntax.body, frozenset(), Exits(), False))
 
     def _is_private(self, name: str) -> bool:
-        return name in self.syntax.variables and name not in self.syntax.assigned_by_calls
+        return name in self.syntax.variables and name not in self.syntax.assigned_by_expressions
 
     def _temporary(self) -> str:
         return f"<value {next(self._numbers)}>"
@@ -84,39 +90,39 @@ class Division:
         names = self.syntax.mentioned(statements) | assigned(statements)
         return frozenset(name for name in names if name in self.syntax.variables or name.startswith("<value"))
 
-    def _piece(self, statements: list[ast.stmt], live: Variables, exits: Exits, is_repeated: bool) -> int:
-        self.pieces[number := next(self._numbers)] = Piece(statements, live, exits, is_repeated)
+    def _numbered(self, piece: Piece) -> int:
+        self.pieces[number := next(self._numbers)] = piece
         return number
 
-    def _slot(self, statements: list[ast.stmt], live: Variables, exits: Exits, is_repeated: bool) -> list[ast.stmt]:
-        """Return what stands for some statements in a driver."""
-        if not any(map(computes, statements)):
-            return statements
-        slot: Any = ast.copy_location(ast.Pass(), statements[0])
-        slot.piece = self._piece(statements, live, exits, is_repeated)
+    def _slot(self, piece: Piece) -> list[ast.stmt]:
+        """Return what stands for a new piece in a driver."""
+        if not any(map(computes, piece.statements)):
+            return piece.statements
+        if piece.depth > _MOST_DEPTH:
+            return self._as_steps(piece, _TOO_MANY_BREAKS)
+        slot: Any = ast.copy_location(ast.Pass(), piece.statements[0])
+        slot.piece = self._numbered(piece)
         return [slot]
+
+    def _as_steps(self, piece: Piece, reason: str) -> list[ast.stmt]:
+        return [self._noted(x, x, reason) if computes(x) else x for x in copied(piece.statements)]
 
     def _replace(self, piece: Piece, parts: Sequence[list[ast.stmt] | ast.stmt]) -> None:
         """Replace a piece by parts, of which each is the statements of a new piece, or a step."""
-        live, replacement = piece.live, list[ast.stmt]()
-        for part in reversed(parts):
-            liveness = LiveVariables(part if isinstance(part, list) else [part], live, piece.exits)
+        live, depth, replacement = piece.live, piece.depth + 1, list[ast.stmt]()
+        for part in filter(None, reversed(parts)):
+            statements = part if isinstance(part, list) else [part]
+            liveness = LiveVariables(statements, live, piece.exits)
+            replacement[:0] = _releasing(liveness.at_entry - live, statements[-1])
             if isinstance(part, list):
-                replacement[:0] = self._slot(part, live, piece.exits, piece.is_repeated)
+                replacement[:0] = self._slot(Piece(part, live, piece.exits, piece.is_repeated, depth))
             else:
                 for block in _blocks(part):
                     is_repeated = piece.is_repeated or isinstance(part, LOOPS)
-                    block[:] = self._slot([*block], *liveness.around[block[0]], is_repeated)
-                replacement[:0] = [part, *self._releasing(part, live)]
+                    block[:] = self._slot(Piece([*block], *liveness.around[block[0]], is_repeated, depth))
+                replacement.insert(0, part)
             live = liveness.at_entry
         piece.replacement = replacement
-
-    @staticmethod
-    def _releasing(step: ast.stmt, live: Variables) -> list[ast.stmt]:
-        """Return the statements that let go of a step's temporaries, as the expression that it came from would have."""
-        names = [name for name in sorted(used([step]) - live) if name.startswith("<value")]
-        targets: list[ast.expr] = [ast.Name(name, ast.Store()) for name in names]
-        return [ast.copy_location(ast.Assign(targets, ast.Constant(None)), step)] * bool(names)
 
     def _noted(self, statement: Any, cause: ast.AST, reason: str) -> ast.stmt:
         code, statement.step = self.syntax.code, next(self._numbers)
@@ -138,7 +144,9 @@ class Division:
             self._enters_calls = True
             [entering] = parsed("split_.entering(callee)", expression)
             entering.value.args, expression.func = [expression.func], entering.value
-        self._replace(piece, [[*statements[:position], *before], step, [*after, *statements[position + 1 :]]])
+        rest = [*after, *statements[position + 1 :]]
+        middle = len(rest) // 2 if len(rest) * piece.depth > _MOST_REPEATS else 0
+        self._replace(piece, [[*statements[:position], *before], step, rest[:middle], rest[middle:]])
 
     def halve(self, piece: Piece, reason: str) -> None:
         """Divide a piece when it is not known which of its statements is at fault."""
@@ -154,8 +162,7 @@ class Division:
         """Make steps of a piece's statements. Their blocks, which may not have run yet, become pieces."""
         if len(piece.statements) > 1 and any(isinstance(x, LOOPS) for x in piece.statements):
             return self._replace(piece, [[x] for x in piece.statements])
-        steps = copied(piece.statements)
-        self._replace(piece, [self._noted(x, x, reason) if computes(x) else x for x in steps])
+        self._replace(piece, self._as_steps(piece, reason))
 
     def outline(self, piece: Piece) -> OutlinedPiece:
         """Return a piece as a function."""
@@ -183,6 +190,12 @@ class Division:
     def has_only_steps(self) -> bool:
         """Return whether the function's driver would do just what the function does."""
         return not self._enters_calls and all(piece.replacement is not None for piece in [*self.pieces.values()])
+
+
+def _releasing(dead: Variables, like: ast.stmt) -> list[ast.stmt]:
+    """Return the statements that let go of the dead temporaries, as the expression that they came from would have."""
+    targets: list[ast.expr] = [ast.Name(name, ast.Store()) for name in sorted(dead) if name.startswith("<value")]
+    return [ast.copy_location(ast.Assign(targets, ast.Constant(None)), like)] * bool(targets)
 
 
 def _lies_in(span: SourceSpan, statement: ast.stmt) -> bool:

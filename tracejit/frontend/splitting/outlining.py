@@ -17,6 +17,10 @@ from tracejit.frontend.rolling.rewriting import INSPECTING, key_of
 
 Tree = TypeVar("Tree")
 
+_DEFERRED = (*SCOPES, ast.GeneratorExp, getattr(ast, "TypeAlias", ast.Lambda))  # these read variables later
+_MOST_NESTING = 150  # of a syntax tree. Copying and rewriting one take several frames for each level
+_TOO_DEEP = "one of its statements is nested too deeply"
+
 
 class Jump(enum.IntEnum):
     """How outlined statements have ended. They return this, then the function's result, then their outputs."""
@@ -78,11 +82,30 @@ class _Jumps(ast.NodeTransformer):
         return node
 
 
+def _captured(comprehension: Any) -> Variables:
+    """Return those of a comprehension's variables that a closure in it reads."""
+    closures = [node for node in ast.walk(comprehension) if isinstance(node, _DEFERRED)]
+    return assigned([each.target for each in comprehension.generators]) & used(closures)
+
+
+def _over_generator(node: Any) -> ast.expr:
+    """Return a comprehension whose variables have a scope of their own.
+
+    From Python 3.12 on, one that a closure reads would otherwise overwrite a free variable of the same name.
+    """
+    is_dict = isinstance(node, ast.DictComp)
+    text = {ast.ListComp: "[x_ for x_ in x_]", ast.SetComp: "{x_ for x_ in x_}"}.get(type(node))
+    outer = parsed(text or "{k_: x_ for k_, x_ in x_}", node)[0].value
+    item = ast.Tuple([node.key, node.value], ast.Load()) if is_dict else node.elt
+    outer.generators[0].iter = ast.GeneratorExp(item, node.generators)
+    return ast.fix_missing_locations(ast.copy_location(outer, node))
+
+
 class _Movable(ast.NodeTransformer):
     """Rewrites what depends on the function that a statement stands in."""
 
-    def __init__(self, first_parameter: str | None) -> None:
-        self._self = first_parameter
+    def __init__(self, first_parameter: str | None, variables: Variables) -> None:
+        self._self, self._variables = first_parameter, variables
 
     def visit(self, node: ast.AST) -> Any:
         match node:
@@ -92,6 +115,8 @@ class _Movable(ast.NodeTransformer):
                 node = ast.copy_location(ast.Assign([node.target], value), node)
             case ast.Call(func=ast.Name(id="super"), args=[]) if self._self:
                 node.args = [ast.copy_location(ast.Name(name, ast.Load()), node) for name in ("__class__", self._self)]
+            case ast.ListComp() | ast.SetComp() | ast.DictComp() if _captured(node) & self._variables:
+                node = _over_generator(node)
         return node if isinstance(node, SCOPES) else self.generic_visit(node)
 
 
@@ -118,6 +143,21 @@ def _definition(statement: ast.stmt, code: CodeType) -> tuple[Any, str | None] |
     return found[-1] if found and all(contains(node, *span_of(found[-1][0])) for node, _ in found) else None
 
 
+def _nesting(node: ast.AST) -> int:
+    depth, level = 0, [node]
+    while level := [child for parent in level for child in ast.iter_child_nodes(parent)]:
+        depth += 1
+    return depth
+
+
+def _seeing_locals(body: Sequence[ast.stmt]) -> Variables:
+    """Return the names in some code that could tell a local variable from one in a cell. `vars(x)` could not."""
+    nodes = [node for statement in body for node in ast.walk(statement)]
+    callees = {x.func for x in nodes if isinstance(x, ast.Call) and x.args}
+    names = [x for x in nodes if isinstance(x, ast.Name) and not (x.id in ("vars", "dir") and x in callees)]
+    return frozenset(name.id for name in names) & (INSPECTING | {"UnboundLocalError"})
+
+
 class Unsplittable(Exception):
     """Raised for a function whose statements cannot be run apart. Its message says why, in a clause."""
 
@@ -126,9 +166,14 @@ class FunctionSyntax:
     """A function's statements and variables."""
 
     def __init__(self, code: CodeType) -> None:
-        found = source.definition_of(code)
+        try:
+            found = source.definition_of(code)
+        except RecursionError:
+            raise Unsplittable(_TOO_DEEP) from None
         if found is None or (definition := _definition(found[1], code)) is None:
             raise Unsplittable("its source is missing or has changed")
+        if _nesting(definition[0]) > _MOST_NESTING:
+            raise Unsplittable(_TOO_DEEP)
         (node, self._class), self._file, self.code = definition, found[0], code
         body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
         own, self._place = [*own_nodes(body)], ast.Pass(lineno=code.co_firstlineno)
@@ -140,14 +185,15 @@ class FunctionSyntax:
         self._globals = declared(own, ast.Global)
         self.variables = assigned(body).union([each.arg for each in self._parameters], code.co_freevars) - self._globals
         private = {name for name in self.variables if name.startswith("__") and not name.endswith("__")}
-        if obstacles := private | (used(body) & INSPECTING) - self.variables:
+        if obstacles := private | _seeing_locals(body) - self.variables:
             raise Unsplittable(f"it uses `{min(obstacles)}`")
         has_self = "__class__" in code.co_freevars and code.co_argcount
-        self.body = [*map(_Movable(self._parameters[0].arg if has_self else None).visit, body)]
+        self.body = [*map(_Movable(self._parameters[0].arg if has_self else None, self.variables).visit, body)]
         self.always_live = self.variables & self._read_unseen(own)
-        self.assigned_by_calls = declared((x for each in self.body for x in ast.walk(each)), ast.Nonlocal).union(
-            code.co_freevars
-        )
+        nodes = [node for statement in self.body for node in ast.walk(statement)]
+        named = [node.target.id for node in nodes if isinstance(node, ast.NamedExpr)]
+        self.assigned_by_expressions = declared(nodes, ast.Nonlocal).union(code.co_freevars, named)
+        self._originals = {span_of(x): x for x in reversed(nodes) if isinstance(x, ast.expr | ast.stmt)}
 
     def _read_unseen(self, own: Sequence[ast.AST]) -> Variables:
         """Return the names that may be read where no statement says so.
@@ -155,7 +201,7 @@ class FunctionSyntax:
         Closures read some. Others are found in the caller's frame by libraries, as in `frame.query("x > @limit")`, so a
         variable counts if a string names it or if nothing else reads it.
         """
-        inner = [node for node in own if isinstance(node, (*SCOPES, ast.GeneratorExp))]
+        inner = [node for node in own if isinstance(node, _DEFERRED)]
         comments = {node.value for node in own if isinstance(node, ast.Expr)}
         texts = [x.value for x in own if isinstance(x, ast.Constant) and type(x.value) is str and x not in comments]
         unread = [name for name in self.variables - used(self.body) if not name.startswith("_")]
@@ -168,8 +214,7 @@ class FunctionSyntax:
 
     def text_of(self, node: ast.AST) -> str:
         """Return the first line of a node as the user wrote it, before any temporaries. A call is its function."""
-        nodes = (x for root in self.body for x in ast.walk(root) if isinstance(x, ast.expr | ast.stmt))
-        found = next((x for x in nodes if span_of(x) == span_of(node)), node)
+        found = self._originals.get(span_of(node), node)
         while isinstance(found, ast.Return | ast.Expr) and found.value:
             found = found.value
         return ast.unparse(found.func if isinstance(found, ast.Call) else found).partition("\n")[0]
