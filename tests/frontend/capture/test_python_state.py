@@ -539,3 +539,20 @@ def test_a_tuple_that_holds_itself_is_refused_where_identity_matters():
     cycle[0].append(cycle)
     with pytest.raises(tracejit.TraceError, match="holds itself"):
         strict(lambda pair: pair[0][0] is pair)(cycle)
+
+
+def test_a_mixin_hides_nothing_of_a_later_base():
+    class Mixin:
+        pass
+
+    class Base:
+        def __repr__(self):
+            return "base"
+
+        def __getattribute__(self, name):
+            return 3.0 if name == "gain" else object.__getattribute__(self, name)
+
+    class Model(Mixin, Base):
+        gain = 2.0
+
+    assert_same(strict(lambda x, model: (x * model.gain, repr(model)))(np.ones(2), Model()), (np.full(2, 3.0), "base"))

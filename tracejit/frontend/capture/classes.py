@@ -254,9 +254,9 @@ def _capture_member(environment: Environment, member: Any, expression: str, labe
 def _supplements(environment: Environment, real: type, clone: type) -> Iterable[tuple[str, Any]]:
     """Return the members that make the clone and its instances answer as the originals would."""
     if reads_lazily(real) and not issubclass(real, BaseException):
-        yield "__getattribute__", _CloneMethod(_read_attribute, environment)
+        yield "__getattribute__", _CloneMethod(_read_attribute, environment, clone)
     if real.__repr__ is object.__repr__:
-        yield "__repr__", _CloneMethod(_default_repr, environment)
+        yield "__repr__", _CloneMethod(_default_repr, environment, clone)
     if any("__del__" in vars(base) for base in real.__mro__):
         message = f"making a {real.__qualname__} cannot be compiled, since it has a `__del__`. Make it outside."
         yield "__new__", _StaticMethod(lambda *args, **kwargs: refuse(message))
@@ -264,7 +264,7 @@ def _supplements(environment: Environment, real: type, clone: type) -> Iterable[
         yield "__subclasshook__", _ClassMethod(partial(_subclass_hook, environment))
 
 
-def _read_attribute(environment: Environment, self: Any, key: str) -> Any:
+def _read_attribute(environment: Environment, clone: Any, self: Any, key: str) -> Any:
     """Capture one attribute of an instance.
 
     Attributes are captured as they are read, so those that a method ignores cost no guard and no retrace.
@@ -274,10 +274,15 @@ def _read_attribute(environment: Environment, self: Any, key: str) -> Any:
             holder.load_all()
         elif key != "__class__":
             holder.load(key)
+    if clone in type(self).__mro__:  # it may be a mixin, before a base that has its own
+        return super(clone, self).__getattribute__(key)
     return object.__getattribute__(self, key)
 
 
-def _default_repr(environment: Environment, self: Any) -> str:
+def _default_repr(environment: Environment, clone: Any, self: Any) -> str:
+    inherited = super(clone, self).__repr__ if clone in type(self).__mro__ else object.__repr__
+    if getattr(inherited, "__objclass__", None) is not object:
+        return inherited()
     if environment.original_of(self) is not self:
         environment.real_id(self)
     return object.__repr__(environment.original_of(self))

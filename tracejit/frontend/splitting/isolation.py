@@ -80,7 +80,7 @@ class _Replacing(ast.NodeTransformer):
 class Isolator:
     """Isolates expressions in one function.
 
-    `is_private` says of a name whether it is a variable that no expression can assign. `fresh` makes a temporary's name.
+    `is_private` says of a name whether it is a variable that no expression can assign. `fresh` names a temporary.
     """
 
     def __init__(self, is_private: Callable[[str], bool], fresh: Callable[[], str]) -> None:
