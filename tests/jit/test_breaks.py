@@ -299,6 +299,22 @@ def reads_a_message(x):
         return str(error), len(vars(error))
 
 
+def tries_again(x):
+    while True:
+        try:
+            return SPLINE(x) * 2
+        except Exception:
+            continue
+
+
+def catches_a_warning(x):
+    with warnings.catch_warnings(action="error"):
+        try:
+            return np.log(SPLINE(x) - 99) * 2
+        except RuntimeWarning:
+            return x
+
+
 def descends(x, depth=600):
     if depth == 0:
         return x
@@ -318,7 +334,7 @@ def rolled(x):
     "function",
     [
         *(loops, handlers, statements, recursive, closures, reads_its_frame),
-        *(assigns_in_an_expression, shadows_a_variable, reads_a_message, descends),
+        *(assigns_in_an_expression, shadows_a_variable, reads_a_message, tries_again, catches_a_warning, descends),
         lambda x: helper(x + 1, gain=2.0) * helper(x),
         functools.partial(helper, gain=3.0),
         SPLINE,
@@ -381,6 +397,19 @@ def test_other_refusals_still_count_after_a_break(tmp_path):
         strict(function)(normal(3))
     with pytest.warns(tracejit.FallbackWarning, match="That statement runs in NumPy"):
         assert_same(tracejit.compile(function)(normal(3)), function(normal(3)))
+
+
+@pytest.mark.parametrize("caught", [Exception, BaseException])
+def test_no_handler_hides_a_refusal(caught):
+    def function(x):
+        y = SPLINE(x)
+        try:
+            return y * np.load("absent.npy")
+        except caught:
+            return y
+
+    with pytest.raises(tracejit.TraceError, match=r"numpy\.load"):
+        strict(function)(normal(3))
 
 
 def test_a_refusal_inside_a_step_does_not_repeat_the_call():

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -43,6 +44,10 @@ _NOTHING_TO_FUSE = "it has no array operations to fuse."
 _KEEPS_CHANGING = "it would have to be traced again and again."
 _MOST_NESTED_CALLS = 24  # each takes several frames, so the rest of a deep recursion runs in plain Python
 _nested_calls = ContextVar("nested_calls", default=0)
+
+
+class _Refused(BaseException):
+    """Carries a piece's `TraceError` past the function's own handlers, for which it is no error of theirs."""
 
 
 class PartObserver(Protocol):
@@ -138,6 +143,7 @@ class Splitter:
     def __init__(self, compile_piece: Callable[[int], Compiled], observer: PartObserver | None = None) -> None:
         self.compile_piece, self.observer = compile_piece, observer
         self.home = ""  # the file of the function, unless the whole of it is one step
+        self.refusals: dict[int, TraceError] = {}  # by thread. Even a bare `except` must not hide one
         self._splits: dict[tuple[CodeType, str], SplitFunction | None] = {}
 
     def start(self, function: Any, refusal: TraceError) -> Callable[..., Any]:
@@ -148,7 +154,15 @@ class Splitter:
         self.home, split = code.co_filename, SplitFunction(FunctionSyntax(code), self)
         self._splits[code, self.home] = split
         split.runners[split.division.whole].divide(refusal)
-        return function if split.is_plain else functools.partial(self._call, function)
+        return function if split.is_plain else functools.partial(self.run, function)
+
+    def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Make a whole call of the compiled function."""
+        try:
+            return self._call(function, *args, **kwargs)
+        finally:
+            if self.refusals and (refusal := self.refusals.pop(threading.get_ident(), None)):
+                raise refusal from None
 
     def entering(self, callee: Any) -> Any:
         """Return what a step calls in the place of a function that may be the user's."""
@@ -236,6 +250,9 @@ class _Runner:
                 result = compiled(function) if observer is None else observer.piece(compiled, function)
             except GraphBreak as reason:
                 refusal = reason.refusal
+            except TraceError as error:
+                self._split.splitter.refusals.setdefault(threading.get_ident(), error)
+                raise _Refused from None
             else:
                 for name, item in zip(outline.outputs, result[2:]):
                     cells[name].cell_contents = item

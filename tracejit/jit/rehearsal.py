@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import io
 import logging
 import time
@@ -140,7 +141,7 @@ def rehearse(
         for part in observer.parts.values():
             part.seconds = part.count = 0
         with on_copies(call) as (function, args, kwargs):
-            run = fallback.around_split(stand_in, call, splitter.entering(function))
+            run = fallback.around_split(stand_in, call, functools.partial(splitter.run, function))
             with _unnoticed(), contextlib.nullcontext() if splitter.home else observer.step(whole):
                 run(*args, **kwargs)
     return [part for part in observer.parts.values() if part.count]

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 SomeEffect = TypeVar("SomeEffect", bound=Effect)
 
 MOST_OPERATIONS = 300_000
+_MOST_SWALLOWED = 64  # opaque refusals in one trace
 _MOST_NODES = 10 * MOST_OPERATIONS  # since one operation, such as a gradient, may make many
 _MOST_SWINGS = 2_000  # of the guards in unrolled loops, beyond which no other data would take the same path
 _LOOKS_FOR_LOOPS = frozenset(1024 << doublings for doublings in range(9))  # after so many operations
@@ -318,6 +319,8 @@ def refuse(message: str, source: Source | None = None, *, is_opaque: bool = Fals
     """
     error = refusal(message, source, is_opaque=is_opaque)
     if (trace := active_trace.get()) is not None:
+        if trace.verdict.refusal and len(trace.verdict.unavoidable) > _MOST_SWALLOWED:
+            raise CheckFailed  # which passes `except Exception`, in a loop that may try again for ever
         trace.verdict.refusal = trace.verdict.refusal or error
     raise error
 

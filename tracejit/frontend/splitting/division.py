@@ -15,7 +15,17 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from tracejit.errors import Source, SourceSpan
-from tracejit.frontend.rolling.liveness import LOOPS, SCOPES, Exits, LiveVariables, Variables, assigned, jumps
+from tracejit.frontend.rolling.liveness import (
+    LOOPS,
+    SCOPES,
+    Exits,
+    LiveVariables,
+    Variables,
+    assigned,
+    jumps,
+    own_nodes,
+    used,
+)
 from tracejit.frontend.splitting.isolation import Isolator, computes
 from tracejit.frontend.splitting.outlining import FunctionSyntax, Jump, copied, parsed, span_of
 
@@ -26,6 +36,7 @@ _DRIVER_PARAMETERS = ("<split>", "<cells>")
 _MOST_REPEATS = 48  # a piece's statements times its depth, above which they are halved beforehand
 _MOST_DEPTH = 32  # beyond which there are only steps
 _TOO_MANY_BREAKS = "it lies among too many other steps."
+_CATCHES_WARNINGS = "it lies at a handler of NumPy's warnings, which compiled code does not give."
 _JUMPS = {
     ast.Break: f"if jump_[0] == {Jump.BREAK.value}: break",
     ast.Continue: f"if jump_[0] == {Jump.CONTINUE.value}: continue",
@@ -60,9 +71,14 @@ class OutlinedPiece(NamedTuple):
     dead: tuple[str, ...]  # those that it assigns and that nothing reads afterwards, so they are never computed
 
 
+def _catches_warnings(roots: Sequence[ast.AST]) -> bool:
+    caught = used([node.type for node in own_nodes(roots) if isinstance(node, ast.ExceptHandler)])
+    return bool(caught & {"RuntimeWarning", "Warning"})
+
+
 def _blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
     """Yield the blocks of a compound statement. A handler has to stay where it is, since it sees the exception."""
-    if not isinstance(statement, SCOPES):
+    if not (isinstance(statement, SCOPES) or _catches_warnings(getattr(statement, "handlers", []))):
         for owner in (statement, *getattr(statement, "cases", ())):
             yield from filter(None, (getattr(owner, field, None) for field in ("body", "orelse")))
 
@@ -100,6 +116,8 @@ class Division:
             return piece.statements
         if piece.depth > _MOST_DEPTH:
             return self._as_steps(piece, _TOO_MANY_BREAKS)
+        if _catches_warnings(piece.statements):
+            return self._as_steps(piece, _CATCHES_WARNINGS)
         slot: Any = ast.copy_location(ast.Pass(), piece.statements[0])
         slot.piece = self._numbered(piece)
         return [slot]
