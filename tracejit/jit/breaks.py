@@ -46,7 +46,7 @@ _MOST_NESTED_CALLS = 24  # each takes several frames, so the rest of a deep recu
 _nested_calls = ContextVar("nested_calls", default=0)
 
 
-class _Refused(BaseException):
+class _PastHandlers(BaseException):
     """Carries a piece's `TraceError` past the function's own handlers, for which it is no error of theirs."""
 
 
@@ -252,7 +252,7 @@ class _Runner:
                 refusal = reason.refusal
             except TraceError as error:
                 self._split.splitter.refusals.setdefault(threading.get_ident(), error)
-                raise _Refused from None
+                raise _PastHandlers from None
             else:
                 for name, item in zip(outline.outputs, result[2:]):
                     cells[name].cell_contents = item

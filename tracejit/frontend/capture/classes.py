@@ -280,7 +280,7 @@ def _read_attribute(environment: Environment, clone: Any, self: Any, key: str) -
 
 
 def _default_repr(environment: Environment, clone: Any, self: Any) -> str:
-    inherited = super(clone, self).__repr__ if clone in type(self).__mro__ else object.__repr__
+    inherited: Any = super(clone, self).__repr__ if clone in type(self).__mro__ else object.__repr__
     if getattr(inherited, "__objclass__", None) is not object:
         return inherited()
     if environment.original_of(self) is not self:
