@@ -157,11 +157,13 @@ CHANCES = {"bernoulli": [0.3], "betabinom": [2, 3], "binom": [0.3], "geom": [0.3
 # A quantile's derivative needs both the density and the distribution function, so it checks all of a family.
 DISTRIBUTIONS = [
     *[continuous(name, ["ppf"]) for name in CONTINUOUS if name not in ("erlang", "vonmises")],
-    *[continuous(name, ["logcdf", "logsf"]) for name in ("gumbel_r", "lognorm", "truncnorm")],
+    *[continuous(name, ["logcdf", "logsf"]) for name in ("gumbel_r", "invgauss", "lognorm", "truncnorm")],
     continuous("gamma", ["pdf", "logpdf", "cdf", "sf", "logsf", "isf"]),
     *[summaries(name, SHAPES | CHANCES | {"lognorm": [0.6]}) for name in MOMENTS if name != "erlang"],
     row("frozen summaries", lambda t: [getattr(stats.gamma(*t), m)() for m in ("mean", "var", "entropy")], positive(3)),
     row("median and interval", lambda t: (stats.t.median(*t), stats.t(*t).interval(t[0] / 9)), positive(3)),
+    row("stats", lambda t: (stats.gamma.stats(*t), stats.gamma(2, *t[1:]).stats("sv")), positive(3)),
+    row("multivariate entropy", lambda a: stats.multivariate_normal(a[0], a @ a.T + np.eye(3)).entropy(), real(3, 3)),
     row("discrete loc", lambda t: stats.poisson.ppf(0.3, 2, t) + stats.poisson.mean(2, t), real()),
     continuous("vonmises", ["logpdf"]),
     *[discrete(*given) for given in (["bernoulli"], ["binom", 6], ["geom"], ["poisson"], ["nbinom", 3])],

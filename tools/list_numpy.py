@@ -111,7 +111,7 @@ def differentiable_steps() -> dict[str, Iterable[str | None]]:
         "`np.polynomial`": ["*der", "*int", "polyvalfromroots"],
         **rows,
         "`scipy.stats`: the density or mass, `cdf`, `sf`, their logarithms, `ppf`, `isf`, `median`, `interval`, "
-        "`mean`, `var`, `std` and `entropy`": {
+        "`mean`, `var`, `std`, `stats` and `entropy`": {
             *univariate,
             "loguniform",
         },

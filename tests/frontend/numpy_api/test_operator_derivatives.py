@@ -120,6 +120,7 @@ def test_a_long_series_is_a_step_with_a_derivative():
         lambda a: stats.t.logcdf([-40, -1.5, 0, 0.3, 8], a * 3) + stats.t.cdf(a, np.inf),
         lambda a: special.hyp1f1(a * np.r_[1, -2, 3], 2.5 * a, [-30, 4, 0]) + special.hyp2f1(a, -1, 3 * a, -7),
         lambda a: stats.truncnorm.logsf(40.1, 40 * a, np.inf) + stats.truncnorm.ppf([0, 0.3], -1 / a, np.inf / a),
+        lambda a: stats.f.logsf([0.1, 1e18], 3 * a, 2 / a) + stats.invgauss.logsf([1e-4, 300], 0.2 * a),
         lambda a: stats.gumbel_r.logcdf(-30 * a) / 1e13 + stats.weibull_min.logsf(40, 2 * a) / 1e3,
         lambda a: special.ellipk(a - 1) + special.spence(a) + special.boxcox(3, a - 1) + stats.genpareto.sf(2, a - 1),
         lambda a: stats.gamma.cdf([-1, 0, np.inf], 2 * a) + stats.binom.cdf([-1, 4, 5], 4, a / 2),

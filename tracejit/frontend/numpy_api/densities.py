@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tracejit import tree
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.library.tangents import NoDerivative, require_options
@@ -225,6 +226,21 @@ def _summary(
     return change * np.where(np.isinf(result), math.nan, 1)
 
 
+def _statistics(name: str, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Return the tangents of `stats`, whose letters ask for the mean, the variance, the skewness and the kurtosis."""
+    letters = kwargs.pop("moments", "mv")
+    if args and isinstance(args[-1], str):
+        args, letters = args[:-1], args[-1]
+
+    def of_shapes_alone(call: _Evaluation, result: Any) -> Any:
+        if call.varying_shapes:
+            raise NoDerivative(f"with `moments={letters!r}` and with respect to `{call.varying_shapes[0]}`")
+        return 0
+
+    methods = [{"m": _mean, "v": _variance}.get(letter, of_shapes_alone) for letter in "mvsk" if letter in letters]
+    return [_summary(method, name, x, d, frozen, *args, **kwargs) for method, x in zip(methods, tree.leaves(result))]
+
+
 def _interval(name: str, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Return the tangents of the ends of an interval, which leave equal tails on either side."""
     methods = [partial(_quantile, sign, chance=lambda confidence: (1 - confidence) / 2) for sign in (1, -1)]
@@ -266,19 +282,33 @@ def _multinomial(is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, 
     return np.where(is_possible, change, 0)
 
 
-def _multivariate(is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
-    given = _named(["mean", "cov", "allow_singular"], frozen, args, kwargs)
-    x, cov, mean = given["x"], given.get("cov", 1), given.get("mean")
-    points, matrix, change = as_array(x, float), as_array(cov, float), d(cov)
+def _precision(d: Any, given: dict[str, Any]) -> tuple[Any, Any]:
+    """Return the inverse of a multivariate normal distribution's covariance matrix, and the tangent of that matrix."""
+    cov, mean = given.get("cov", 1), given.get("mean")
+    matrix, change = as_array(cov, float), d(cov)
     require_options(given, allow_singular=(False,))
     if mean is None and matrix.ndim < 2:
         raise NoDerivative("without `mean`, unless `cov` is a matrix")
-    size = len(matrix) if mean is None else as_array(mean).size
-    mean, identity = 0 if mean is None else mean, as_array(np.eye(size))
+    identity = as_array(np.eye(len(matrix) if mean is None else as_array(mean).size))
+    matrix, change = (mirrored(part, True) if part.ndim == 2 else identity * part for part in (matrix, change))
+    return solved(matrix, identity), change
+
+
+@derivative_of("scipy.stats.multivariate_normal.entropy")
+def _multivariate_entropy(result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = _named(["mean", "cov", "allow_singular"], frozen, (None, *args), kwargs)
+    d.ignore(given.get("mean"))
+    inverse, change = _precision(d, given)
+    return (inverse * change).sum() / 2
+
+
+def _multivariate(is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = _named(["mean", "cov", "allow_singular"], frozen, args, kwargs)
+    x, mean = given["x"], 0 if given.get("mean") is None else given["mean"]
+    inverse, change = _precision(d, given)
+    points, size = as_array(x, float), inverse.shape[0]
     if points.size != result.size * size or as_array(mean).ndim > 1:
         raise NoDerivative("for these shapes of `x` and `mean`")
-    matrix, change = (mirrored(part, True) if part.ndim == 2 else identity * part for part in (matrix, change))
-    inverse = solved(matrix, identity)
     pull = (points.reshape(-1, size) - as_array(mean)) @ inverse
     moved = (pull * (pull @ change / 2 - d(x).reshape(-1, size) + d(mean))).sum(1) - (inverse * change).sum() / 2
     return moved.reshape(result.shape) * (1 if is_log else result)
@@ -301,3 +331,4 @@ for _name in *CONTINUOUS, *DISCRETE:
     for _method, _change in _SUMMARIES.items():
         derivative_of(f"scipy.stats.{_name}.{_method}")(partial(_summary, _change, _name))
     derivative_of(f"scipy.stats.{_name}.interval")(partial(_interval, _name))
+    derivative_of(f"scipy.stats.{_name}.stats")(partial(_statistics, _name))

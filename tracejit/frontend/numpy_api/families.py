@@ -110,6 +110,13 @@ def _fisher(z: Any, dfn: Any, dfd: Any) -> Any:
     return dfn / 2 * np.log(dfn / dfd) - (dfn + dfd) / 2 * np.log1p(dfn / dfd * z) - _betaln(dfn / 2, dfd / 2)
 
 
+def _fisher_cdf(z: Any, dfn: Any, dfd: Any) -> Any:
+    """Return the distribution function by its nearer tail, since the share of the farther one rounds to 1."""
+    is_low = dfn * z < dfd
+    near, far = np.where(is_low, dfn, dfd), np.where(is_low, dfd, dfn)
+    return np.where(is_low, 1, -1) * _betainc(near / 2, far / 2, np.where(is_low, dfn * z, dfd) / (dfn * z + dfd))
+
+
 def bounded(x: Any) -> Any:
     """Return x, with a large constant in the place of an infinity."""
     return np.where(abs(x) < _FAR, x, np.sign(x) * _FAR)
@@ -135,9 +142,22 @@ def _log_growth(z: Any, c: Any) -> Any:
     return np.where(abs(u) < 0.03, z * series, np.log1p(u) / c)
 
 
-def _inverse_gaussian_cdf(z: Any, mu: Any) -> Any:
+def _inverse_gaussian_terms(z: Any, mu: Any) -> tuple[Any, Any]:
+    """Return the normal score of a point, and the logarithm of what this distribution adds to the normal one."""
     root = np.sqrt(z)
-    return special("ndtr", (z / mu - 1) / root) + np.exp(2 / mu + _log_ndtr(-(z / mu + 1) / root))
+    return (z / mu - 1) / root, 2 / mu + _log_ndtr(-(z / mu + 1) / root)
+
+
+def _inverse_gaussian_cdf(z: Any, mu: Any) -> Any:
+    score, mirrored = _inverse_gaussian_terms(z, mu)
+    return special("ndtr", score) + np.exp(mirrored)
+
+
+def _inverse_gaussian_tail(sign: int, z: Any, mu: Any) -> Any:
+    """Return the logarithm of the distribution function, or with a `sign` of -1 of the survival function."""
+    score, mirrored = _inverse_gaussian_terms(z, mu)
+    normal = _log_ndtr(sign * score)
+    return normal + np.log1p(sign * np.exp(mirrored - normal))
 
 
 def _triangular(z: Any, c: Any) -> Any:
@@ -168,7 +188,7 @@ CONTINUOUS: dict[str, StandardForm] = {
         "dfn dfd",
         lambda dfn, dfd: dfn / 2 - 1,
         _fisher,
-        cdf=lambda z, dfn, dfd: _betainc(dfn / 2, dfd / 2, dfn * z / (dfn * z + dfd)),
+        cdf=_fisher_cdf,
     ),
     "fisk": _from_zero(
         "c", lambda c: c - 1, lambda z, c: np.log(c) - 2 * np.log1p(z**c), logsf=lambda z, c: -np.log1p(z**c)
@@ -203,6 +223,8 @@ CONTINUOUS: dict[str, StandardForm] = {
         lambda z, mu: -1.5 * np.log(z) - _LOG_ROOT_TAU - (z / mu - 1) ** 2 / (2 * z),
         _positive,
         cdf=_inverse_gaussian_cdf,
+        logcdf=partial(_inverse_gaussian_tail, 1),
+        logsf=partial(_inverse_gaussian_tail, -1),
     ),
     "invweibull": StandardForm(
         "c", lambda z, c: np.log(c) - (c + 1) * np.log(z) - z**-c, _positive, logcdf=lambda z, c: -(z**-c)
