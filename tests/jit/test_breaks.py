@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 import tracemalloc
+import types
 import warnings
 import weakref
 import zlib
@@ -171,6 +172,36 @@ def test_what_is_evaluated_before_a_step_is_not_changed_by_it():
         return state["scale"] * x + bump(x) * state["scale"], [x * 1, double_in_place(x), x * 1]
 
     compare(function, *vectors(3, 3))
+
+
+def test_a_callee_is_looked_up_before_its_arguments():
+    def function(x):
+        box = types.SimpleNamespace(f=np.sin)
+        swap = np.vectorize(lambda v: setattr(box, "f", np.cos) or v, otypes=[float])
+        first = box.f(swap(x))
+        return first, box.f(x), (x * x).dot(SPLINE(x)), np.float32(SPLINE(x[0])), float(SPLINE(x[1]))
+
+    compare(function, *vectors(3, 3))
+
+
+def test_a_function_that_a_comprehension_calls_is_split_too():
+    def function(x):
+        return [helper(x, gain) for gain in (1.0, 2.0)]
+
+    assert len(compare(function, *vectors(3, 3)).explain(normal(3)).kernels) == 2
+
+
+def test_a_bare_except_that_tries_again_does_not_hang():
+    def function(x):
+        while True:
+            try:
+                return SPLINE(x) * x
+            except:  # noqa: E722
+                continue
+
+    debugger = sys.gettrace()
+    compare(function, *vectors(3, 3))
+    assert sys.gettrace() is debugger
 
 
 def test_memory_that_an_object_shares_stays_shared():

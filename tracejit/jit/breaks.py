@@ -8,6 +8,7 @@ a step sees real arrays and objects, and whatever it does to them is seen by the
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import threading
 from collections import defaultdict
@@ -151,7 +152,7 @@ class Splitter:
         if (found := _unwrapped(function)) is None:  # the whole of it is the step
             return function
         code = found[0].__code__
-        self.home, split = code.co_filename, SplitFunction(FunctionSyntax(code), self)
+        self.home, split = code.co_filename, SplitFunction(found[0], self)
         self._splits[code, self.home] = split
         split.runners[split.division.whole].divide(refusal)
         return function if split.is_plain else functools.partial(self.run, function)
@@ -171,7 +172,7 @@ class Splitter:
     def _call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (found := _unwrapped(callee)) is not None and (depth := _nested_calls.get()) < _MOST_NESTED_CALLS:
             function, bound, keywords = found
-            if (split := self._split_of(function.__code__)) is not None and not split.is_plain:
+            if (split := self._split_of(function)) is not None and not split.is_plain:
                 token = _nested_calls.set(depth + 1)
                 try:
                     return split.call(function, bound + args, keywords | kwargs)
@@ -179,10 +180,11 @@ class Splitter:
                     _nested_calls.reset(token)
         return callee(*args, **kwargs)
 
-    def _split_of(self, code: CodeType) -> SplitFunction | None:
+    def _split_of(self, function: FunctionType) -> SplitFunction | None:
+        code = function.__code__
         if (key := (code, code.co_filename)) not in self._splits:
             try:
-                split = None if is_foreign(code.co_filename, self.home) else SplitFunction(FunctionSyntax(code), self)
+                split = None if is_foreign(code.co_filename, self.home) else SplitFunction(function, self)
             except Unsplittable:
                 split = None
             self._splits[key] = split
@@ -192,8 +194,13 @@ class Splitter:
 class SplitFunction:
     """One function's code, as far as it has been split. Its drivers know it as `<split>`."""
 
-    def __init__(self, syntax: FunctionSyntax, splitter: Splitter) -> None:
-        self.division, self.splitter, self.entering = Division(syntax), splitter, splitter.entering
+    def __init__(self, function: FunctionType, splitter: Splitter) -> None:
+        syntax = FunctionSyntax(function.__code__)
+        self.division, self.splitter, self.entering = (
+            Division(syntax, function.__globals__),
+            splitter,
+            splitter.entering,
+        )
         self.runners = _Runners(self)
         self.is_plain = False  # there are only steps left, so the function itself will do
         self._binder, self._whole = syntax.binder(), self.runners[self.division.whole]
@@ -283,10 +290,9 @@ class _Runner:
         if refusal is None:
             division.leave_to_python(self._piece, _NOTHING_TO_FUSE)
         else:
-            inner = refusal.spans[1].file if len(refusal.spans) > 1 else None
-            is_installed = inner is not None and is_foreign(inner, self._split.splitter.home)
-            reason = (
-                f"it uses the package `{installed_package(inner)}`." if inner and is_installed else cause_of(refusal)
-            )
-            division.break_at(self._piece, refusal.spans, reason, enters_call=bool(inner) and not is_installed)
+            files = [span.file for span in refusal.spans]
+            own = [*itertools.takewhile(lambda file: not is_foreign(file, self._split.splitter.home), files)]
+            package = installed_package(files[len(own)]) if own != files else None
+            reason = f"it uses the package `{package}`." if package else cause_of(refusal)
+            division.break_at(self._piece, refusal.spans, reason, entered=max(len(own) - 1, 0))
         self._split.outdate()

@@ -208,3 +208,8 @@ def test_impossible_terms_of_a_running_log_sum_have_no_slope():
 def test_a_refusal_names_the_option_or_dtype(function, words):
     with pytest.raises(TraceError, match=f"has no derivative {words}"):
         grad(lambda x: function(x).sum())(np.arange(1.0, 9))
+
+
+def test_a_generalised_normal_that_is_normal_has_its_curvature_at_the_centre():
+    with interpreting():
+        assert tracejit.hessian(lambda x: stats.gennorm.logpdf(x, 2.0))(0.0) == -2

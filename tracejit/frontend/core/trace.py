@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
-from tracejit.errors import Source, TraceError, user_source
+from tracejit.errors import Source, TraceError, is_user_file, user_source
 from tracejit.frontend.core import error_state
 from tracejit.frontend.core.effect import Effect
 from tracejit.frontend.core.guard_function import GuardFunction
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 SomeEffect = TypeVar("SomeEffect", bound=Effect)
 
 MOST_OPERATIONS = 300_000
-_MOST_SWALLOWED = 64  # opaque refusals in one trace
+_MOST_SWALLOWED = 64  # refusals, after one that stands
 _MOST_NODES = 10 * MOST_OPERATIONS  # since one operation, such as a gradient, may make many
 _MOST_SWINGS = 2_000  # of the guards in unrolled loops, beyond which no other data would take the same path
 _LOOKS_FOR_LOOPS = frozenset(1024 << doublings for doublings in range(9))  # after so many operations
@@ -319,20 +319,41 @@ def refuse(message: str, source: Source | None = None, *, is_opaque: bool = Fals
     """
     error = refusal(message, source, is_opaque=is_opaque)
     if (trace := active_trace.get()) is not None:
-        if trace.verdict.refusal and len(trace.verdict.unavoidable) > _MOST_SWALLOWED:
-            raise CheckFailed  # which passes `except Exception`, in a loop that may try again for ever
-        trace.verdict.refusal = trace.verdict.refusal or error
+        verdict = trace.verdict
+        verdict.swallowed = verdict.swallowed + 1 if verdict.refusal else 0
+        if verdict.swallowed > _MOST_SWALLOWED:  # by a loop that may try again for ever
+            _leave_handlers(trace)
+        verdict.refusal = verdict.refusal or error
     raise error
+
+
+def _traced_frames(trace: Trace) -> list[FrameType]:
+    """Return the frames from the traced function down to that of the caller's caller."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))  # which the list does not keep in a cycle
+    return [*itertools.takewhile(lambda frame: frame is not trace.first_frame, frames)][::-1]
+
+
+def _leave_handlers(trace: Trace) -> NoReturn:
+    """End a trace from within the user's `try`. Only an error in the handler itself gets past a bare `except`."""
+
+    def on_event(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line":
+            raise CheckFailed
+        return on_event
+
+    for frame in _traced_frames(trace):
+        if is_user_file(frame.f_code.co_filename):
+            frame.f_trace = on_event
+    sys.settrace(lambda *_: None)  # the end of the attempt puts the earlier one back
+    raise CheckFailed
 
 
 def refusal(message: str, source: Source | None = None, *, is_opaque: bool = False) -> TraceError:
     """Return a `TraceError` that knows which of the user's expressions are being evaluated."""
     error = TraceError(message, source)
     if (trace := active_trace.get()) is not None:
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))  # its own would be a cycle
-        traced = [*itertools.takewhile(lambda frame: frame is not trace.first_frame, frames)]
         error.is_opaque = is_opaque
-        error.arising_in((frame, frame.f_lasti) for frame in reversed(traced))
+        error.arising_in((frame, frame.f_lasti) for frame in _traced_frames(trace))
         if error.is_opaque and trace.region is None and not trace.loops.open and not trace.options.calls_opaque:
             trace.verdict.unavoidable.append(error)
     return error

@@ -63,6 +63,7 @@ class Verdict:
 
     refusal: TraceError | None = None
     late_refusal: TraceError | None = None  # stands unless the function raises an error of its own
+    swallowed: int = 0  # how many more there have been since
     unavoidable: list[TraceError] = field(default_factory=list)  # the refusals that any other attempt would meet too
     data_error: Exception | None = None  # what a check has raised
     usage_error: Exception | None = None  # a breach of tracejit's rules, which plain Python might not notice

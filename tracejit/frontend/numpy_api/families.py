@@ -202,7 +202,7 @@ CONTINUOUS: dict[str, StandardForm] = {
     ),
     "gennorm": StandardForm(
         "beta",
-        lambda z, beta: np.log(beta / 2) - _gammaln(1 / beta) - abs(z) ** beta,
+        lambda z, beta: np.log(beta / 2) - _gammaln(1 / beta) - np.where((z == 0) & (beta == 2), z * z, abs(z) ** beta),
         cdf=lambda z, beta: np.where(z == 0, 0, np.sign(z) / 2 * _gammainc(1 / beta, abs(z) ** beta)),
     ),
     "genpareto": StandardForm(

@@ -54,7 +54,7 @@ def _to_array(self: Tracer, dtype: Any = None, copy: bool | None = None) -> np.n
 
     Read-only, and the tracer is too while it lives: a write to either would not reach the other.
     """
-    array = np.asarray(self.concrete("code that is not traced"), dtype)
+    array = np.asarray(self.concrete("the library's own code"), dtype)
     if not copy:
         array.flags.writeable = False
         self.storage.untracked_views.append(weakref.ref(array))

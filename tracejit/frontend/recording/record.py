@@ -167,6 +167,7 @@ def _attempt(environment: Environment, call: UserCall, dry_run: DryRun | None) -
     """Trace the call once. Return None if it has to be traced again with other stand-ins."""
     trace, verdict = environment.trace, environment.trace.verdict
     token, trace.first_frame = active_trace.set(trace), sys._getframe()
+    debugger = sys.gettrace()
     try:
         with building(trace.builder), trace.sizes.in_force():
             result, error = _result_or_error(partial(_run, environment, *call))
@@ -186,6 +187,8 @@ def _attempt(environment: Environment, call: UserCall, dry_run: DryRun | None) -
         outcome = _failure(trace)
     finally:
         active_trace.reset(token)
+        if verdict.swallowed and sys.gettrace() is not debugger:
+            sys.settrace(debugger)
     match outcome:
         case Outcome.MISJUDGED:
             return None

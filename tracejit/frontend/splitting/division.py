@@ -11,10 +11,10 @@ import ast
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from tracejit.errors import Source, SourceSpan
+from tracejit.errors import Source, SourceSpan, is_library
 from tracejit.frontend.rolling.liveness import (
     LOOPS,
     SCOPES,
@@ -90,14 +90,25 @@ class Division:
     need no lock, since numbers are never reused and a piece is replaced by one assignment.
     """
 
-    def __init__(self, syntax: FunctionSyntax) -> None:
+    def __init__(self, syntax: FunctionSyntax, globals_: dict[str, Any]) -> None:
+        self._globals = globals_
         self.syntax, self.pieces, self.steps = syntax, dict[int, Piece](), dict[int, PythonStep]()
         self._numbers, self._enters_calls = itertools.count(), False
-        self._isolator = Isolator(self._is_private, self._temporary)
+        self._isolator = Isolator(self._is_private, self._is_fixed, self._temporary)
         self.whole = self._numbered(Piece(syntax.body, frozenset(), Exits(), False))
 
     def _is_private(self, name: str) -> bool:
         return name in self.syntax.variables and name not in self.syntax.assigned_by_expressions
+
+    def _is_fixed(self, callee: ast.expr) -> bool:
+        """Return whether a callee is a builtin or a module's member, which tracing has to meet under its own name."""
+        root = callee
+        while isinstance(root, ast.Attribute):
+            root = root.value
+        if not isinstance(root, ast.Name) or root.id in self.syntax.variables:
+            return False
+        found = self._globals.get(root.id)
+        return root is callee if found is None else isinstance(found, ModuleType) and is_library(found.__name__)
 
     def _temporary(self) -> str:
         return f"<value {next(self._numbers)}>"
@@ -148,20 +159,19 @@ class Division:
         self.steps[statement.step] = PythonStep(source, reason)
         return statement
 
-    def break_at(self, piece: Piece, spans: Sequence[SourceSpan], reason: str, enters_call: bool) -> None:
-        """Make a step of what was refused. With `enters_call`, a function that it calls is split in turn."""
-        spans = [span for span in spans if span.file == self.syntax.code.co_filename]
-        statements = piece.statements
-        found = [(n, span) for span in spans for n, x in enumerate(statements) if _lies_in(span, x)]
+    def break_at(self, piece: Piece, spans: Sequence[SourceSpan], reason: str, entered: int) -> None:
+        """Make a step of what was refused. The first `entered` spans call the user's functions, which are split too."""
+        file, statements = self.syntax.code.co_filename, piece.statements
+        found = [(n, x) for x in spans for n, each in enumerate(statements) if x.file == file and _lies_in(x, each)]
         if not found:
             return self.halve(piece, reason)
         position, span = next((each for each in found if each[1].end[1]), found[0])
         before, step, after, expression = self._isolator.isolate(statements[position], span)
         self._noted(step, expression or statements[position], reason)
-        if enters_call and isinstance(expression, ast.Call):
+        for call in _calls_at([x for x in spans[:entered] if x.file == file], expression or step):
             self._enters_calls = True
-            [entering] = parsed("split_.entering(callee)", expression)
-            entering.value.args, expression.func = [expression.func], entering.value
+            [entering] = parsed("split_.entering(callee)", call)
+            entering.value.args, call.func = [call.func], entering.value
         rest = [*after, *statements[position + 1 :]]
         middle = len(rest) // 2 if len(rest) * piece.depth > _MOST_REPEATS else 0
         self._replace(piece, [[*statements[:position], *before], step, rest[:middle], rest[middle:]])
@@ -214,6 +224,12 @@ def _releasing(dead: Variables, like: ast.stmt) -> list[ast.stmt]:
     """Return the statements that let go of the dead temporaries, as the expression that they came from would have."""
     targets: list[ast.expr] = [ast.Name(name, ast.Store()) for name in sorted(dead) if name.startswith("<value")]
     return [ast.copy_location(ast.Assign(targets, ast.Constant(None)), like)] * bool(targets)
+
+
+def _calls_at(spans: Sequence[SourceSpan], step: ast.AST) -> set[ast.Call]:
+    """Return the calls in a step that these spans end with. A compound step leaves those to its blocks."""
+    calls = [] if hasattr(step, "body") else [x for x in own_nodes([step]) if isinstance(x, ast.Call)]
+    return {call for call in calls for span in spans if span_of(call)[1] == span.end}
 
 
 def _lies_in(span: SourceSpan, statement: ast.stmt) -> bool:

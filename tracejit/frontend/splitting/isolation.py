@@ -73,6 +73,7 @@ class _Replacing(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> Any:
         if node in self._names:
+            self.generic_visit(node)  # a method's object has a temporary too
             return ast.copy_location(ast.Name(self._names[node], ast.Load()), node)
         return self.generic_visit(node)
 
@@ -81,10 +82,13 @@ class Isolator:
     """Isolates expressions in one function.
 
     `is_private` says of a name whether it is a variable that no expression can assign. `fresh` names a temporary.
+    `is_fixed` says of a callee whether it is sure to be the same after a step.
     """
 
-    def __init__(self, is_private: Callable[[str], bool], fresh: Callable[[], str]) -> None:
-        self._is_private, self._fresh = is_private, fresh
+    def __init__(
+        self, is_private: Callable[[str], bool], is_fixed: Callable[[ast.expr], bool], fresh: Callable[[], str]
+    ) -> None:
+        self._is_private, self._is_fixed, self._fresh = is_private, is_fixed, fresh
 
     def isolate(self, statement: ast.stmt, span: SourceSpan | None) -> Isolated:
         """Isolate the expression at `span`. If there is none, the statement itself is the step, less its operand."""
@@ -135,17 +139,21 @@ class Isolator:
         return isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and self._is_private(node.id))
 
     def _before(self, parent: ast.expr, child: ast.expr | None) -> list[ast.expr]:
-        """Return the operands that have to be evaluated before `child`. A function that is called by name stays."""
+        """Return what has to be evaluated before the operand `child`, or before `parent` itself."""
         operands = [*_operands(parent)]
-        callee = parent.func if isinstance(parent, ast.Call) and isinstance(parent.func, ast.Name) else None
         earlier = operands[: operands.index(child)] if child else operands
-        return [x for x in earlier if x is not callee and not self._is_inert(x)]
+        if earlier and isinstance(parent, ast.Call):
+            if self._is_fixed(parent.func):
+                del earlier[0]
+            elif isinstance(parent.func, ast.Attribute):  # a step could put another method in its place
+                earlier.insert(1, parent.func)
+        return [x for x in earlier if not self._is_inert(x)]
 
     def _worth_hoisting(self, expression: ast.expr) -> list[ast.expr]:
         """Return an expression's operands, as far as the last that computes something and can be moved."""
         operands = self._before(expression, None)
         operands = operands[: next((n for n, x in enumerate(operands) if not _is_movable(x)), None)]
-        while operands and not computes(operands[-1]):
+        while operands and (operands[-1] is getattr(expression, "func", None) or not computes(operands[-1])):
             operands.pop()
         return operands
 

@@ -176,6 +176,7 @@ class FunctionSyntax:
             raise Unsplittable(_TOO_DEEP)
         (node, self._class), self._file, self.code = definition, found[0], code
         body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
+        body = body[1:] if len(body) > 1 and not isinstance(node, ast.Lambda) and ast.get_docstring(node) else body
         own, self._place = [*own_nodes(body)], ast.Pass(lineno=code.co_firstlineno)
         if isinstance(node, ast.AsyncFunctionDef) or any(isinstance(x, ast.Yield | ast.YieldFrom) for x in own):
             raise Unsplittable("it is a generator or a coroutine")
