@@ -15,13 +15,14 @@ from tracejit.frontend.core.overlap import Overlap
 from tracejit.frontend.core.paths import Failed
 from tracejit.frontend.core.trace_state import TraceOptions
 from tracejit.frontend.recording.finishing import Recording
+from tracejit.frontend.recording.opaque.steps import NeedsRehearsal
 from tracejit.frontend.recording.record import Unusable, UserCall
 from tracejit.frontend.splitting.division import PythonStep
 from tracejit.frontend.splitting.outlining import Unsplittable
 from tracejit.jit import building
 from tracejit.jit.breaks import explained, is_breakable
 from tracejit.jit.fallback import name_of
-from tracejit.jit.rehearsal import Description, Part, rehearse
+from tracejit.jit.rehearsal import Description, Part, rehearse, rehearsing_steps
 from tracejit.runtime import progress
 
 if TYPE_CHECKING:
@@ -52,11 +53,12 @@ def _trace_or_rehearse(
                 return replace(recording, refusal=explained(refusal, obstacle))
         with building.compiling(compiled):
             recording = _trace(compiled, call, options._replace(calls_opaque=True))
-    if recording.refusal is not None and compiled.options.strict:
+    if recording.refusal is not None and (compiled.options.strict or type(recording.refusal) is NeedsRehearsal):
         raise recording.refusal
     return recording
 
 
+@rehearsing_steps
 def explain_call(compiled: Compiled, call: UserCall) -> Report:
     """Return the report on what a call would run."""
     name, found = name_of(compiled), _trace_or_rehearse(compiled, call, TraceOptions(), explain_call)
@@ -85,6 +87,7 @@ def _profile_of_parts(compiled: Compiled, parts: list[Part[Profile]]) -> Profile
     return Profile.of(name_of(compiled), compiled.options.device or "cpu", timings)
 
 
+@rehearsing_steps
 def profile_call(compiled: Compiled, call: UserCall) -> Profile:
     """Return the time of each kernel that a call would run."""
     options = TraceOptions()

@@ -24,6 +24,7 @@ from tracejit import foreign
 from tracejit.errors import Source, TraceError, user_source
 from tracejit.frontend.capture.reach import holdings
 from tracejit.frontend.effects import journal
+from tracejit.frontend.recording.opaque.steps import NeedsRehearsal
 from tracejit.frontend.recording.record import UserCall
 from tracejit.frontend.splitting.division import PythonStep
 from tracejit.jit import fallback
@@ -127,6 +128,20 @@ def _unnoticed() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+def rehearsing_steps(
+    describe: Callable[[Compiled, UserCall], Description],
+) -> Callable[[Compiled, UserCall], Description]:
+    """Make a function that describes a call start again on copies, if the call has opaque steps in its one graph."""
+
+    def described(compiled: Compiled, call: UserCall) -> Description:
+        with contextlib.suppress(NeedsRehearsal):
+            return describe(compiled, call)
+        with on_copies(call) as copies, _unnoticed(), journal.opaque_calls.rehearsing():
+            return describe(compiled, copies)
+
+    return described
 
 
 def rehearse(

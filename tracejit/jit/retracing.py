@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tracejit.errors import TraceError
 from tracejit.frontend.core.guard_function import MISS
 from tracejit.frontend.core.trace_state import TraceOptions
+from tracejit.frontend.effects.journal import opaque_calls
 from tracejit.frontend.library import locks
 from tracejit.frontend.recording.finishing import Recording
 from tracejit.frontend.recording.record import LeftToNumpy, Unusable, UserCall
@@ -176,6 +177,8 @@ class Miss:
         entry.is_on_trial = is_on_trial
         outcome = search.attempt(entry)
         account.earn(max(entry.worth, entry.seconds))
+        if search.diverged is entry and opaque_calls.has_steps(search.call.kwargs):
+            return self._interpret  # since its opaque steps have been made, the call has to keep to NumPy's path
         return self._search_traces if outcome is MISS else self._settled(entry, outcome)
 
     def _add_entry(self) -> Entry:

@@ -215,7 +215,7 @@ def _with_rule(call: _CustomCall, fwd: Function, bwd: Function) -> Any:
             return result
         outputs = [as_array(items[n]).read() for n in covered]
         if is_in_python or call.runs_in_python("backward"):
-            parts = bwd, tuple(call.args[position] for position in call.held), residuals, result, copies, moving
+            parts = bwd, tuple(call.args[position] for position in call.held), residuals, result, copies, tuple(moving)
             rule, coefficients = backward_in_python(call.name, outputs, arguments, *parts)
         else:
             rule, coefficients = _backward_rule(call, bwd, result, residuals, moving)

@@ -6,6 +6,7 @@ arguments. A step binds it to its residuals, and gives its number. `RuleCall` ca
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,11 +16,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tracejit import tree
+from tracejit.errors import TraceError
 from tracejit.frontend.core.numbers import with_numbers
 from tracejit.frontend.core.opaque import opaque_call
 from tracejit.frontend.core.regions import FLAG
 from tracejit.frontend.core.trace import current_trace, outside_trace, run_operation
 from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.recording.opaque.watching import Reachable
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import ArrayType, Graph, Node, Value, current_builder
@@ -57,6 +60,7 @@ class BoundRule:
     name: str
     bwd: Function
     leading: tuple  # the arguments that have no cotangent, and the residuals
+    copies: list[np.ndarray]  # the arrays among those that nothing else holds
     result: Any
     varied: tuple
     moving: Sequence[int]
@@ -66,10 +70,13 @@ class BoundRule:
         first = next(np.asarray(x) for x in tree.leaves(self.result) if _has_cotangent(x))
         rows, leaves = seeds[0].shape[: seeds[0].ndim - first.ndim], tree.leaves(self.varied)
         stacks = [np.zeros(rows + np.shape(leaves[n]), np.result_type(leaves[n])) for n in self.moving]
+        before = [x.tobytes() for x in self.copies]
         for row in np.ndindex(rows):
             returned = self.bwd(*self.leading, self._cotangent([seed[row].copy() for seed in seeds]))
             for stack, part in zip(stacks, cotangents_from(self.name, returned, self._arrays(), self.moving)):
                 stack[row] = 0 if part is None else part if stack.dtype.kind == "c" else np.real(part)
+        if before != [x.tobytes() for x in self.copies]:
+            raise TraceError(f"the backward rule of `{self.name}` writes to a residual. Write to a copy of it.")
         return tuple(stacks)
 
     def _arrays(self) -> tuple:
@@ -94,18 +101,42 @@ def _has_cotangent(leaf: Any) -> bool:
 
 @dataclass
 class _Residuals:
-    """What a forward rule that runs in Python leaves for the backward rule. No trace looks inside."""
+    """What a forward rule leaves for the backward rule, with its arrays as they were then. No trace looks inside."""
 
-    contents: Any
+    contents: Any = None
+    copies: list[np.ndarray] = field(default_factory=list)
+
+    def copied(self, x: Any, is_own: Callable[[Any], bool] = lambda _: False) -> Any:
+        """Return x with copies of the arrays in its tuples, and in those of its lists and dicts that are its own."""
+        if (kind := type(x)) is np.ndarray:
+            self.copies.append(x.copy(order="K"))
+            return self.copies[-1]
+        if kind is dict and is_own(x):
+            return {key: self.copied(item, is_own) for key, item in x.items()}
+        if kind is tuple or (kind is list and is_own(x)):
+            return kind(self.copied(item, is_own) for item in x)
+        return x
 
 
 def _forward(fwd: Function, *args: Any) -> Any:
-    pair = fwd(*args)
-    return (pair[0], _Residuals(pair[1])) if isinstance(pair, tuple | list) and len(pair) == 2 else None
+    if not (isinstance(pair := fwd(*args), tuple | list) and len(pair) == 2):
+        return None
+    users, residuals = functools.cache(lambda: Reachable([fwd, *args])), _Residuals()
+    residuals.contents = residuals.copied(pair[1], lambda x: not users().has(x))
+    return pair[0], residuals
 
 
-def _bind(name: str, bwd: Function, held: tuple, residuals: Any, *rest: Any) -> tuple[float, BoundRule]:
-    rule = BoundRule(name, bwd, (*held, residuals.contents if type(residuals) is _Residuals else residuals), *rest)
+def _outline(x: Any) -> Any:
+    """Return nested arrays with their shapes and dtypes, but without their memory."""
+    return tree.map_leaves(lambda a: np.broadcast_to(a.dtype.type(), a.shape) if type(a) is np.ndarray else a, x)
+
+
+def _bind(
+    name: str, bwd: Function, held: tuple, residuals: Any, result: Any, varied: tuple, moving: Sequence[int]
+) -> tuple[float, BoundRule]:
+    kept = residuals if type(residuals) is _Residuals else _Residuals()
+    leading = *kept.copied(held), kept.contents if kept is residuals else kept.copied(residuals)
+    rule = BoundRule(name, bwd, leading, kept.copies, _outline(result), _outline(varied), moving)
     _rules[number := float(next(_numbers))] = rule
     return number, rule
 
@@ -147,7 +178,7 @@ class RuleCall(Compound):
 
 def forward_in_python(name: str, fwd: Function, args: list[Any]) -> Any:
     """Trace a forward rule as one step. Its residuals stay as they are, in an opaque object."""
-    return run_operation(name, current_trace().opaque.call, name, _forward, (fwd, *args), {}, unpacks=True)
+    return run_operation(name, current_trace().opaque.call, name, _forward, (fwd, *args), {}, is_rule=True)
 
 
 def backward_in_python(name: str, outputs: list[Value], arguments: list[Value], *parts: Any) -> tuple[Graph, list]:

@@ -1,5 +1,6 @@
 """Where a call has to be one graph, as under `grad`, what cannot be traced runs as steps of the program."""
 
+import copy
 import dataclasses
 import datetime
 import gc
@@ -16,6 +17,7 @@ from scipy import integrate, interpolate, optimize, sparse, spatial, stats
 from scipy.sparse.linalg import splu
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score
+from sklearn.preprocessing import OneHotEncoder
 
 import tracejit
 from tests.support import normal, strict
@@ -92,6 +94,8 @@ BESIDE = {
     "rows": lambda x: x * [row.a for row in FRAME.itertuples()],
     "subscript": lambda x: x * x[FRAME.a > 0.5].sum(),
     "fields": lambda x: SPLINE(RECORDS["x"]) * RECORDS["n"] + np.concatenate([RECORDS, RECORDS])["x"][2:6],
+    "copies": lambda x: copy.copy(FRAME).a.values + copy.deepcopy([SPLINE])[0](x),
+    "protocols": lambda x: x * [hasattr(y, name) for y in (FRAME, SPLINE) for name in ("__len__", "__call__")],
     "spline": lambda x: SPLINE(x),
     "spline made inside": lambda x: interpolate.CubicSpline(KNOTS, KNOTS * x[0])(x),
     "spline from a function": lambda x: interpolate.make_interp_spline(np.arange(5.0), np.arange(5.0) ** 2)(x),
@@ -171,7 +175,37 @@ def refitted(w, model=LinearRegression()):  # noqa: B008
     return model.intercept_ + w.sum()
 
 
+def refilled(w, buffer=GRID * 2):  # which has the contents already, as after a plain call at the same point
+    return Recorder().run(lambda x, out: np.multiply(x, 2, out).size, w, buffer) * (buffer @ w)
+
+
+def refilled_unseen(w, read):
+    Recorder().run(lambda x: np.multiply(x, 2, DOUBLED).size, w)
+    return read() @ w
+
+
+def read_afterwards(w):
+    Recorder().run(lambda x: SPACE.__dict__.update(first=x[0]) or 1, w)
+    return SPACE.first * w.sum()
+
+
+def raised(w):
+    def fail(x):
+        raise ValueError(float(x))
+
+    try:
+        Recorder().run(fail, w[0])
+    except ValueError as error:
+        return error.args[0] * w[0]
+
+
+DOUBLED, SPACE = GRID * 2, type("Space", (), {})()
 THROUGH = {
+    "an argument that seems unchanged": refilled,
+    "a global that seems unchanged": lambda w: refilled_unseen(w, lambda: DOUBLED),
+    "an object that seems unchanged": lambda w: refilled_unseen(w, lambda: Recorder().run(lambda: DOUBLED + 0)),
+    "a new attribute": read_afterwards,
+    "an exception": raised,
     "call": lambda w: SPLINE(w).sum(),
     "njit": lambda w: cubes(w).sum(),
     "a write of what was there": lambda w: overwritten(w * 0).sum(),
@@ -392,6 +426,147 @@ def test_an_object_that_is_done_with_does_not_hold_up_a_write():
     check_gradient(loss, GRID)
 
 
+def test_an_object_keeps_the_array_itself():
+    def loss(w, x, row, recorder):
+        recorder.keep(x[row, ::2])
+        return w.sum() * recorder.kept[0], np.ma.masked_array(x, x < 0)
+
+    compiled, recorder = grad(loss, has_aux=True), Recorder()
+    for size, row in (4, 0), (5, 1), (6, 2), (7, np.int64(1)):
+        gradient, masked = compiled(GRID, x := normal(3, size), row, recorder)
+        assert_allclose(gradient, x[row, 0])
+        x += 1
+        assert_allclose(recorder.kept, x[row, ::2])
+        masked[0, 0] = 7
+        assert x[0, 0] == 7
+
+
+def test_a_result_is_the_array_that_objects_hold():
+    def loss(w, x, first, second):
+        first.keep(y := x * 2)
+        second.keep(y)
+        return w @ y, (y[1:], first.kept)
+
+    compiled, first, second = grad(loss, has_aux=True), Recorder(), Recorder()
+    for x in GRID, GRID + 1:
+        part, whole = compiled(GRID, x, first, second)[1]
+        second.double()
+        assert_allclose(first.kept, 4 * x)
+        assert_allclose(whole, 4 * x)
+        assert_allclose(part, 4 * x[1:])
+
+
+def keeps_what_was_written(w, recorder, x):
+    x += 1
+    recorder.keep(x)
+    return w.sum(), None
+
+
+def keeps_a_part(w, recorder, x):
+    recorder.keep((y := x + 1)[1:])
+    return w.sum(), y
+
+
+def keeps_a_list(w, recorder, x):
+    recorder.keep(items := [1])
+    return w.sum(), items
+
+
+def shares_between_objects(w, recorder, x):
+    masked = np.ma.masked_array((y := x + 1)[1:])
+    recorder.keep(y[1:])
+    recorder.double()
+    return w.sum() * masked.sum(), None
+
+
+@pytest.mark.parametrize("function", [keeps_what_was_written, keeps_a_part, keeps_a_list, shares_between_objects])
+def test_a_copy_that_would_be_noticed_is_refused(function):
+    with pytest.raises(TraceError, match=r"Give it a copy|would not see the change"):
+        grad(function, has_aux=True)(GRID, Recorder(), np.ones(4))
+
+
+def test_an_object_may_turn_out_to_share_an_argument():
+    def loss(w, recorder, x):
+        kept = recorder.kept
+        x += 1
+        return w @ kept
+
+    compiled, recorder, x = grad(loss), Recorder(), np.zeros(4)
+    recorder.keep(GRID)
+    assert_allclose(compiled(GRID, recorder, x), GRID)
+    recorder.keep(x)
+    with pytest.raises(TraceError, match=r"shares memory|would not see the change"):
+        compiled(GRID, recorder, x)
+
+
+def test_a_step_sees_its_own_write_under_another_name():
+    def bump(y):
+        y += 1
+        return state.sum()
+
+    def loss(w, x):
+        before = x * 1
+        return w @ before * Recorder().run(bump, x[1:]) + w @ x
+
+    state, compiled = np.zeros(4), grad(loss)
+    for number in range(3):
+        ones = np.array([0, 1, 1, 1])
+        assert_allclose(compiled(GRID, state), ones * (number * 3 * (number + 1) + number + 1))
+    assert_allclose(state, [0, 3, 3, 3])
+
+
+def test_a_step_may_return_its_argument():
+    def loss(w, x):
+        u = x + 0
+        for _ in range(2):
+            v = Recorder().run(lambda u: np.multiply(u, 2, out=u), u)
+            v += 1
+        return w @ u
+
+    check_gradient(loss, GRID)
+
+
+def test_a_call_keeps_to_one_side_of_a_tie():
+    def loss(w, x, recorder):
+        side = 1.0 if x.sum() > 0.5 else 2.0
+        return w.sum() * side * recorder.run(lambda: recorder.note(side))
+
+    for seed in range(8):  # of which kernels and NumPy are likely to round some apart
+        x = normal(1000, seed=seed) * 1e17
+        gradient = grad(loss)(GRID, np.concatenate([x, -x[::-1]]), recorder := Recorder())
+        assert recorder.seen == [gradient[0]]
+
+
+def test_a_library_finds_no_variable_in_the_callers_frame():
+    def loss(w, args):
+        return w.sum() * len(FRAME.query("a > @args"))
+
+    with pytest.raises(TraceError, match="caller's frame"):
+        grad(loss)(GRID, 0.5)
+
+
+def test_polynomial_objects_have_derivatives():
+    fitted = np.polynomial.Chebyshev.fit(KNOTS, np.sin(KNOTS), 3)
+    check_gradient(lambda w, p: p(w) @ np.polyval(p, w), np.poly1d([1, 2, 3]))
+    check_gradient(lambda w: np.polynomial.Polynomial([1, 2, 3], domain=[0, 4]).deriv()(w) @ fitted(w))
+    compiled = tracejit.hessian(lambda w, p: p(w).sum())
+    for p in fitted, fitted * 2, fitted**2:
+        assert_allclose(compiled(GRID, p), np.diag(p.deriv(2)(GRID)))
+    with pytest.raises(TraceError, match="has no derivative"):
+        grad(lambda w: np.polynomial.Polynomial(w)(w).sum())(GRID)
+
+
+def test_a_sparse_matrix_from_a_library_multiplies_a_differentiated_value():
+    def loss(w, labels):
+        matrix = encoder.transform(labels)
+        return np.sum(np.sin(matrix @ w) @ matrix * w)
+
+    encoder, compiled = OneHotEncoder().fit([[label] for label in "abcd"]), grad(loss)
+    for text in "abdda", "ccbad", "bcadbba":
+        labels = np.array([*text])[:, None]
+        assert_allclose(compiled(GRID, labels), differences(lambda w: loss(w, labels), GRID), rtol=1e-6, atol=1e-9)  # noqa: B023
+
+
 def test_only_the_installed_package_that_fails_is_opaque(tmp_path, monkeypatch):
     (folder := tmp_path / "site-packages").mkdir()
     (folder / "just_numpy.py").write_text("def square(x):\n    return x * x\n")
@@ -475,6 +650,32 @@ def test_opaque_rules_under_the_other_transforms():
         tracejit.hessian(lambda w: solve(w).sum())(GRID)
 
 
+def test_residuals_are_as_they_were_at_the_call():
+    def forward(x, scale):
+        square_into(x, buffer)
+        return (y := buffer * scale), (y, {"squares": [buffer]}, x, scale)
+
+    def loss(w, scale):
+        u, scale = w, scale.copy()
+        for _ in range(3):
+            u = step(u, scale)
+            u[0] = 1
+            scale += 0.5
+        return u.sum()
+
+    buffer, step = np.zeros(4), custom_vjp(lambda x, scale: overwritten(x) * scale, nondiff_argnums=[1])
+    step.defvjp(forward, lambda scale, kept, g: (2 * g * kept[1]["squares"][0] / kept[2] * scale,))
+    check_gradient(loss, GRID, rtol=1e-4)
+
+
+def test_what_a_rule_cannot_cover_is_refused():
+    scaling = with_rules(cubes, lambda x: (cubes(x), 3 * x * x), lambda slopes, g: (np.multiply(slopes, g, slopes),))
+    with pytest.raises(TraceError, match="writes to a residual"):
+        tracejit.jacobian(scaling)(GRID)
+    with pytest.raises(TraceError, match="what it closes over"):
+        grad(lambda w: with_rules(cubes, lambda x: (cubes(x) * w, x), lambda x, g: (g,))(w).sum())(GRID)
+
+
 def test_each_rule_runs_once_at_any_size():
     @dataclasses.dataclass
     class Scale:
@@ -509,6 +710,19 @@ def test_a_backward_rule_that_changes_captured_state_runs_at_new_sizes():
     for size in 3, 4, 5:
         assert_allclose(compiled(np.full(size, 2.0)), np.full(size, 12))
     assert log == [3, 4, 5] and compiled.cache_info().misses == 2
+
+
+@pytest.mark.parametrize("method", ["explain", "profile"])
+def test_a_look_at_a_call_changes_nothing(method, capsys):
+    def loss(w, x, model, recorder):
+        square_into(x, x)
+        recorder.run(lambda: print(log.append(1)))
+        return w @ model.fit(np.eye(4), x).predict(np.eye(4)) * recorder.note(x)
+
+    log, x, model, recorder, compiled = [], GRID.copy(), LinearRegression(), Recorder(), grad(loss)
+    assert "predict" in str(getattr(compiled, method)(GRID, x, model, recorder))
+    assert not (log or recorder.seen or hasattr(model, "coef_") or capsys.readouterr().out or (x != GRID).any())
+    assert_allclose(compiled(GRID, x, model, recorder), GRID**2)
 
 
 def test_a_report_lists_the_steps():

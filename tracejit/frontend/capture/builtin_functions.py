@@ -13,6 +13,7 @@ from tracejit.frontend.core import bytecode
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.mentions import EVERYTHING
 from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.opaque import Opaque, opaque_call
 from tracejit.frontend.core.poison import Poison, refuse_if_poison
 from tracejit.frontend.core.trace import active_trace, operation, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
@@ -117,11 +118,13 @@ def _isinstance(x: Any, kinds: Any, /) -> bool:
 
 def _hasattr(x: Any, name: str, /) -> bool:
     _mention(name)
-    return _ask(hasattr, x, name)
+    return bool(opaque_call("hasattr", hasattr, x, name)) if type(x) is Opaque else _ask(hasattr, x, name)
 
 
 def _getattr(x: Any, name: str, /, *default: Any) -> Any:
     _mention(name)
+    if type(x) is Opaque and name.startswith("__"):  # which the stand-in has too
+        return default[0] if default and not _hasattr(x, name) else opaque_call(name, getattr, x, name)
     if type(x) not in (Tracer, Number):
         return getattr(x, name, *default)
     if not _ask(hasattr, x, name):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import math
 import operator
@@ -49,6 +50,8 @@ class Opaque(Poison):
             return Poison.__getattribute__(self, name)
         if name == "__class__" and (name in caller.co_names or is_user_file(caller.co_filename)):
             return current_trace().opaque.class_of(real)
+        if name == "__deepcopy__":
+            return lambda memo: opaque_call("deepcopy", copy.deepcopy, self)
         if name.startswith("__") and not (name in caller.co_names and is_user_file(caller.co_filename)):
             # `isinstance` in this package must not take it for a list, and NumPy has to go by `__array__`.
             return Opaque if name == "__class__" else getattr(real if name in _DESCRIPTIVE else Opaque, name)
@@ -114,7 +117,7 @@ for _name in OPERATORS:
     _forward(f"i{_name}", getattr(operator, f"__i{_name}__"))
 for _name in "lt le gt ge eq ne neg pos abs invert getitem setitem delitem contains".split():
     _forward(_name, getattr(operator, _name))
-for _function in (iter, next, reversed, round, divmod, setattr, delattr, math.floor, math.ceil):
+for _function in (iter, next, reversed, round, divmod, setattr, delattr, copy.copy, math.floor, math.ceil):
     _forward(_function.__name__, _function)
 for _function in (bool, int, float, complex, operator.index):
     _forward(_function.__name__, _function, convert=_function)

@@ -66,6 +66,18 @@ class _OpaqueCalls(threading.local):
     def __init__(self) -> None:
         self.by_call: dict[int, Any] = {}
         self.running: Any = None  # those of the call whose program has begun
+        self.is_rehearsal = False  # the objects are copies, so a call that is only looked at may make its steps
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        saved, self.by_call, self.is_rehearsal = dict(vars(self)), {}, True
+        try:
+            yield
+        finally:
+            vars(self).update(saved)
+
+    def has_steps(self, kwargs: dict) -> bool:
+        return id(kwargs) in self.by_call and bool(self.by_call[id(kwargs)].outcomes)
 
 
 _journal, opaque_calls = _Journal(), _OpaqueCalls()

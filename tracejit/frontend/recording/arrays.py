@@ -7,7 +7,7 @@ makes it as a view, once the program has run.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,22 +15,26 @@ from numpy.lib.stride_tricks import as_strided
 
 from tracejit.frontend.capture.environment import Environment
 from tracejit.frontend.core import strides
-from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Origin, Storage, Tracer
 from tracejit.frontend.core.views import BasicView, ViewStep
 from tracejit.frontend.records import Records, field_at, fields_of
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape, Value
 from tracejit.ir.index import dense_strides, overlaps_itself
+from tracejit.ir.sizes import Size
 from tracejit.ir.specialize import sizes_in, specialized
 
 
 def array_results(
-    environment: Environment, results: dict[str, Tracer | Records]
+    environment: Environment, results: dict[str, Tracer | Records], existing: dict[Storage, str]
 ) -> tuple[dict[str, tuple[Value, Shape]], list[str]]:
-    """Return the graph's results by name, and the lines that make the tracers' counterparts from them."""
+    """Return the graph's results by name, and the lines that make the tracers' counterparts from them.
+
+    The memory of the `existing` storages is there already, under these expressions.
+    """
     tracers = {name: x for name, x in results.items() if type(x) is Tracer}
-    arrays = _ResultArrays(environment, list(tracers.values()))
+    arrays = _ResultArrays(environment, list(tracers.values()), existing)
     for name, x in results.items():
         if type(x) is Records:
             arrays.assemble(name, x)
@@ -40,13 +44,14 @@ def array_results(
 
 
 class _ResultArrays:
-    def __init__(self, environment: Environment, tracers: Sequence[Tracer]) -> None:
+    def __init__(self, environment: Environment, tracers: Sequence[Tracer], existing: dict[Storage, str]) -> None:
         self._guard_function, self._on_device = environment.guard_function, environment.has_device_arrays
         self.outputs: dict[str, tuple[Value, Shape]] = {}
         self.lines: list[str] = []
         self._arguments = {tracer.storage.identity: (name, tracer) for name, tracer in environment.arrays.items()}
-        self._users = Counter([*self._arguments, *[tracer.storage.identity for tracer in tracers]])
-        self._wholes = {identity: name for identity, (name, _) in self._arguments.items()}
+        self._wholes = {storage.identity: expression for storage, expression in existing.items()}
+        self._wholes |= {identity: name for identity, (name, _) in self._arguments.items()}
+        self._users = Counter([*self._wholes, *[tracer.storage.identity for tracer in tracers]])
         self._remade: dict[Any, str] = {}  # the results of each library call that the guard function repeats
 
     def assemble(self, name: str, records: Records) -> None:
@@ -85,17 +90,9 @@ class _ResultArrays:
     def _view(self, tracer: Tracer, remakes: bool) -> str:
         """Return an expression for the tracer as a view of its storage."""
         whole = self._whole(tracer.storage, remakes)
-        computed = [position for view in tracer.views if isinstance(view, BasicView) for _, position in view.computed]
-        positions = "".join(f", {self._output(position, ())}" for position in computed)
         if tracer.storage.identity in self._arguments and not self._arguments[tracer.storage.identity][1].writable:
             self._guard_function.require(f"not {whole}.flags.writeable", "{} becomes writable")
-        views = [_without_values(view) for view in tracer.views]
-        replay = self._guard_function.constant(_replay_on_device if self._on_device else _replay)
-        spelled = self._guard_function.constant(views)
-        if sizes := sizes_in(views):
-            values = ", ".join(f"{size.text!r}: {size.source}" for size in sizes)
-            spelled = f"{self._guard_function.constant(_with_values)}({spelled}, {{{values}}})"
-        return f"{replay}({whole}, {spelled}, {tracer.writable}{positions})"
+        return spelled_view(tracer, whole, lambda x: self._output(x, ()), lambda size: size.source, self._on_device)
 
     def _output(self, value: Value, element_strides: Shape) -> str:
         self.outputs[name := self._guard_function.fresh()] = value, strides.compact(value.shape, element_strides)
@@ -128,6 +125,18 @@ class _ResultArrays:
             self._remade[origin.repeat] = name = self._guard_function.fresh()
             self.lines.append(f"{name} = {call[0]}({', '.join(call[1:])})")
         return self._remade[origin.repeat]
+
+
+def spelled_view(
+    tracer: Tracer, whole: str, position: Callable[[Value], str], size: Callable[[Size], str], on_device: bool = False
+) -> str:
+    """Return an expression for a tracer as a view of `whole`. The two functions spell the integers that it needs."""
+    constant, views = current_trace().guard_function.constant, [_without_values(view) for view in tracer.views]
+    computed = [x for view in tracer.views if isinstance(view, BasicView) for _, x in view.computed]
+    positions, spelled = "".join(f", {position(x)}" for x in computed), constant(views)
+    if sizes := sizes_in(views):
+        spelled = f"{constant(_with_values)}({spelled}, {{{', '.join(f'{n.text!r}: {size(n)}' for n in sizes)}}})"
+    return f"{constant(_replay_on_device if on_device else _replay)}({whole}, {spelled}, {tracer.writable}{positions})"
 
 
 def _without_values(view: ViewStep) -> Any:

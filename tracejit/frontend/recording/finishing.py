@@ -67,7 +67,7 @@ def finish(environment: Environment, result: Any) -> Recording:
     environment.require_no_finalizers()
     environment.require_distinct(has_changes=bool(changes))
     replayed = [line for effect in effects for line in effect.replay(results.spell)]
-    outputs, scalars = array_results(environment, results.tracers)
+    outputs, scalars = array_results(environment, results.tracers, trace.opaque.leaving(results))
     extras = {"passed": trace.tests.passed, "culprit": trace.tests.culprit}
     for effect in effects:
         extras |= effect.outputs()

@@ -56,7 +56,11 @@ class Results:
         self._names = dict(environment.origins)
         self._spelled: list[Any] = []  # keeps the ids in `_names` in use
         self.tracers: dict[str, Tracer | Records] = {}
+        self.opaque: list[Opaque] = []
         self.lines: list[str] = []  # to follow those that define the tracers' names
+
+    def has_spelled(self, x: Any) -> bool:
+        return id(x) in self._names
 
     def spell_result(self, x: Any) -> str:
         """Return the guard function's expression for the function's result.
@@ -77,7 +81,7 @@ class Results:
         if kind is Number:
             return x.name
         if kind is Opaque:
-            self._environment.trace.opaque.returned.append(x)
+            self.opaque.append(x)
             return referent_of(x).name
         if id(x) in self._names:
             return self._names[id(x)]

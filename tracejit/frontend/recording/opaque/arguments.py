@@ -18,10 +18,12 @@ from tracejit.frontend.core.opaque import Opaque, referent_of
 from tracejit.frontend.core.poison import is_list_stand_in, is_poison, trip
 from tracejit.frontend.core.trace import refuse, refuse_opaque, run_operation
 from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.core.views import BasicView
 from tracejit.frontend.core.wrapper import Wrapper
 from tracejit.frontend.effects.draws import CapturedGenerator
 from tracejit.frontend.library.patterns import Leaf, made_instance
 from tracejit.frontend.library.steps import SparseStandIn, StepArguments
+from tracejit.frontend.recording.arrays import spelled_view
 from tracejit.frontend.recording.results import Results
 from tracejit.frontend.rolling import hooks
 from tracejit.ir.dtypes import DTYPES
@@ -36,7 +38,8 @@ class OpaqueArguments(Results):
     """The lines that build a step's arguments.
 
     What was captured is the user's own object, and what traced code made is made again. A function gets the real
-    globals, and cells with the real values. Arrays are the step's operands.
+    globals, and cells with the real values. Arrays are the step's operands. One whose contents are in real memory
+    already is *lent*: the call gets that memory, and not a copy.
     """
 
     def __init__(self, environment: Environment, name: str) -> None:
@@ -44,6 +47,7 @@ class OpaqueArguments(Results):
         self._name, self.taken = name, StepArguments(name, None)
         self.operands: dict[Leaf, str] = {}  # the variable for each
         self.given: dict[str, Any] = {}  # the stand-ins of objects that exist already, by their expressions
+        self.lent: set[int] = set()  # the numbers of those operands
         self.marks: dict[Value, None] = {}  # of those
 
     @property
@@ -55,8 +59,10 @@ class OpaqueArguments(Results):
         kind, constant = type(x := number_of(x)), self._guard_function.constant
         is_size = kind is Number and type(x.formula) is Size and (x.comes_from_data or not x.is_pinned)
         if kind is Tracer or is_size or (kind is np.ndarray and x.dtype in DTYPES):
-            leaf = self.taken.operand(x)
-            return self.operands.get(leaf) or self.operands.setdefault(leaf, self._guard_function.fresh())
+            if (leaf := self.taken.operand(x)) not in self.operands:
+                self.operands[leaf] = self._guard_function.fresh()
+                self._lend(leaf, x)
+            return self.operands[leaf]
         if kind is Opaque:
             _, name, mark, owner = referent_of(x)
             self.marks.update(dict.fromkeys(filter(None, [mark])))
@@ -84,6 +90,17 @@ class OpaqueArguments(Results):
         if kind is CapturedGenerator and x._name is None:
             self._require_real_class(x.__class__, False)
         return super().spell(x)
+
+    def _lend(self, leaf: Leaf, x: Any) -> None:
+        """Add the line that makes an operand a view of the real array that has its contents, if there is one."""
+        if type(x) is not Tracer or leaf.kind is not np.ndarray or x.selection is not None:
+            return
+        whole = self._environment.trace.opaque.real_array(x.storage)
+        if whole is not None and not any(isinstance(view, BasicView) and view.lengths for view in x.views):
+            whole = f"{self._guard_function.constant(np.asarray)}({whole})"  # as a memmap's results are to be
+            view = spelled_view(x, whole, lambda position: self.spell(Tracer.holding(position, (), int)), self.spell)
+            self.lines.append(f"{self.operands[leaf]} = {view}")
+            self.lent.add(leaf.number)
 
     def _define(self, x: Any, expression: str) -> str:
         self._spelled.append(x)

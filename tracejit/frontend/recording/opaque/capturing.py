@@ -19,11 +19,17 @@ from tracejit.frontend.core.effect import Effect
 from tracejit.frontend.core.opaque import Opaque, Referent
 from tracejit.frontend.core.poison import Poison, is_opaque_poison, refuse_if_poison
 from tracejit.frontend.core.trace import Trace, refuse, refuse_opaque
+from tracejit.frontend.core.tracer import Storage, Tracer
 from tracejit.frontend.effects.draws import Draws
 from tracejit.frontend.library.generators import state_of
 from tracejit.frontend.recording.opaque import blame
 from tracejit.frontend.recording.opaque.running import OpaqueCall
-from tracejit.frontend.recording.opaque.watching import WITH_CONTENTS, Watch
+from tracejit.frontend.recording.opaque.stores import PossibleStores
+from tracejit.frontend.recording.opaque.watching import WITH_CONTENTS, Watch, owner_of
+from tracejit.ir import ops
+from tracejit.ir.dtypes import is_inexact
+from tracejit.ir.graph import Value
+from tracejit.ir.ops.library import no_derivative
 
 _CHANGED = (
     "an opaque call changes `{}`, which this function uses too, and would not see the change. "
@@ -45,6 +51,10 @@ class OpaqueCapture(Effect):
         self.names: list[str] = []  # by which traced code knows those
         self._read: list[tuple[str, str, bool]] = []  # expression, label, and whether the trace has copied the contents
         self._of_scipy: set[type] = set()  # the classes that traced code has, or has instances of
+        # By id, where steps may have put differentiated values. With each array are such a step's flag and mark.
+        self._exposed: dict[int, tuple[Value, Value]] = {}
+        self._stored: dict[int, str] = {}  # the refusal for each other item
+        self._untainted: dict[Value, Value] = {}
         self._raised: BaseException | None = None  # by the latest step
 
     @property
@@ -80,6 +90,8 @@ class OpaqueCapture(Effect):
             copy = Poison(real, _CHANGED.format(label.rpartition(".")[2]), is_opaque=False)
             if not self.run.changed[label]:  # it is still the same object, which a step may be given
                 environment.note_origin(real, name, copy)
+        elif environment.copy_of(real) is None and id(real) in self._stored:
+            copy = Poison(real, self._stored[id(real)], is_opaque=False)
         elif environment.copy_of(real) is None and type(real) is np.ndarray and real.dtype.kind in "MmOSTU":
             environment.require_type(name, real)
             environment.guard_function.require(f"{name}.dtype.kind == {real.dtype.kind!r}")
@@ -89,11 +101,36 @@ class OpaqueCapture(Effect):
             copy = self._stand_in(real, name)
         elif is_opaque_poison(copy := environment.capture_plainly(real, name, label)):
             copy = real if is_class and issubclass(real, BaseException) else self._stand_in(real, name)
+        if self._exposed and type(copy) is Tracer:
+            self._taint_if_exposed(copy, real)
         self.names += [label.rpartition(".")[2]] * (type(copy) is Opaque)
         is_copied = type(copy) not in (Opaque, Poison) and issubclass(type(real), WITH_CONTENTS)
         if is_copied or expression != name:
             self._read.append((expression, label, is_copied))
         return copy
+
+    def _note_stores(self, name: str, stores: PossibleStores, step: tuple[Value, Value], operands: list[tuple]) -> None:
+        """Keep the derivative from taking anything for a constant in which a step may have stored a varying value.
+
+        `operands` has the tracer and the real array of each of the step's that had no derivative.
+        """
+        self._stored |= dict.fromkeys(stores.items, no_derivative(name, "in what it stores"))
+        self._exposed |= dict.fromkeys(stores.arrays, step)
+        captured = [(x, self.environment.original_of(x)) for x in self.environment.arrays.values()]
+        for x, real in [*operands, *captured] if stores.arrays else ():
+            self._taint_if_exposed(x, real)
+
+    def _taint_if_exposed(self, x: Tracer, real: Any) -> None:
+        """Make an array depend on the mark of a step that may have filled it. Its value stays as it is."""
+        storage, step = x.storage, self._exposed.get(id(owner_of(real)))
+        if step is not None and is_inexact((value := storage.value).dtype) and value not in self._untainted:
+            self.trace.require_no_region("reading what an opaque call may have stored")
+            flag, mark = (ops.broadcast(each, value.shape) for each in (step[0], ops.cast(step[1], value.dtype)))
+            storage.value, storage.has_plain_writes = ops.where(flag, value, mark), False
+            self._untainted[storage.value] = value
+
+    def contents_of(self, storage: Storage) -> Value:
+        return self._untainted.get(storage.value, storage.value)
 
     def _stand_in(self, real: Any, name: str) -> Opaque:
         self.captured.append(stand_in := Opaque(Referent(real, name)))
@@ -117,11 +154,14 @@ class OpaqueCapture(Effect):
             tuple(position for position, (_, _, is_copied) in enumerate(self._read) if is_copied),
         )
 
+    def written_arrays(self) -> list[str]:
+        """Return the names of the user's arrays in main memory that traced code has written to."""
+        arrays, on_device = self.environment.arrays, self.environment.on_device
+        return [name for name, x in arrays.items() if x.storage.written_at and name not in on_device]
+
     def unseen_changes(self) -> list[str]:
         """Return the arguments of `Reachable.has` for each real object whose copy traced code has changed."""
-        environment = self.environment
-        written = [name for name, x in environment.arrays.items() if x.storage.written_at]
-        found = [f"({name},)" for name in written if name not in environment.on_device]
+        environment, found = self.environment, [f"({name},)" for name in self.written_arrays()]
         for holder in [*environment.holders]:
             if (changes := holder.changes()) and type(holder.copy) is Globals:
                 found += [f"({holder.name}, {change.objects[0]!r})" for change in changes]

@@ -6,6 +6,7 @@ call, and later ones are handed the outcome. The objects that it returns stay th
 
 from __future__ import annotations
 
+import builtins
 import enum
 import itertools
 import time
@@ -25,11 +26,11 @@ from tracejit.frontend.library.extents import ANY, FROM_DATA, evaluate, filled
 from tracejit.frontend.library.filters import filtered
 from tracejit.frontend.library.patterns import Leaf
 from tracejit.frontend.library.trials import MOST_RESULTS, is_operand
+from tracejit.frontend.recording.opaque.stores import PossibleStores, StoreDetector, can_hold
 from tracejit.frontend.recording.opaque.watching import (
     Reachable,
     Watch,
     compiled,
-    fingerprint,
     is_same,
     owner_of,
     state_of,
@@ -45,7 +46,13 @@ CHANGED = (
     "`{}` changes {}, which this function uses too, and would not see the change. "
     "Return the new value instead, or leave that variable to the call alone."
 )
+_ALIASED = "what `{}` returns shares memory with an array that this function writes to. Give the object a copy."
+_SWAPPED = "an opaque call changes an array that `{}` is given, which would not see the change. Give that a copy."
+_LOOKS_UP = "`{}` looks for a variable in its caller's frame, which compiled code lacks. Pass the value to the call."
 _NAMED = (type, enum.Enum, types.ModuleType, np.dtype, np.ufunc)
+# Its frame is bare, since `frame.query("x > @args")` would take one of this module's variables for the user's.
+_BARE_GLOBALS = {"__name__": __name__, "__builtins__": builtins}
+_bare_call = types.FunctionType((lambda _f, _a, _k: _f(*_a, **_k)).__code__, _BARE_GLOBALS)
 _numbers = itertools.count()
 
 
@@ -54,7 +61,8 @@ class Fact(enum.Enum):
 
     WRITES = enum.auto()  # to an argument that was made for it
     KEEPS = enum.auto()  # a reference to one
-    SHARES = enum.auto()  # a result's memory with some object
+    SHARES = enum.auto()  # a result's memory with some object or other array
+    SHOWS = enum.auto()  # in a result, the memory of one of its arguments
     OUTDATES = enum.auto()  # what an earlier step has kept or shared
     CHANGES = enum.auto()  # the user's state, by its label
     STORES = enum.auto()  # in some object, what may come from a differentiated value
@@ -65,7 +73,7 @@ class Unopened:
     """The place of an object in a step's result. It is its own pattern."""
 
     kind: tuple[str, str]  # the module and name of its class, which a library may make anew on each call
-    argument: int | None  # which of the objects that the step was given it is, if any
+    argument: int | None  # which it is of the arrays and then the objects that the step was given, if any
 
     def collect(self, x: Any, found: list[Any]) -> bool:
         return type(x) is Unopened and x == self
@@ -80,10 +88,11 @@ class StepRequest(NamedTuple):
     code: str  # sets `call` to: function, args, kwargs, the objects given, those made, and those with unseen changes
     operands: tuple[tuple[str, Leaf], ...]  # the variable for each
     layouts: tuple[tuple[Copied, bool], ...]  # of those that are arrays, and whether each is writable
+    lent: frozenset[int]  # the operands that `code` replaces with real arrays
     blank: tuple[int, ...]  # the arrays that hold nothing yet
     stale: frozenset[Hashable]  # the copies whose originals traced code has changed since the previous step
     is_differentiated: bool
-    unpacks: bool  # lists, dicts and named tuples in the result are data, not objects
+    is_rule: bool  # of a `custom_vjp`, so lists, dicts and named tuples in the result are data, not objects
     filters: tuple
 
 
@@ -91,34 +100,45 @@ class StepRequest(NamedTuple):
 class StepOutcome:
     """What a step did on one call."""
 
+    request: StepRequest  # by which it was made
     result: Any = None  # with copies of its arrays and `Unopened` for its objects, or else `Raised`
     objects: list[Any] = field(default_factory=list)
     arrays: list[np.ndarray] = field(default_factory=list)  # the originals of the result's
-    given: list[np.ndarray] = field(default_factory=list)  # the step's own arrays, for as long as a trace needs them
+    own: list[Any] = field(default_factory=list)  # the arrays that it was given, and what else was made for it
+    returns_argument: bool = False
     written: dict[int, np.ndarray] = field(default_factory=dict)
     facts: set[tuple[Fact, Any]] = field(default_factory=set)
+    stores: PossibleStores = PossibleStores()  # noqa: RUF009
     error: Exception | None = None
     refusal: TraceError | None = None
     seconds: float = 0.0
-    path: tuple | None = None  # of the trace that ran it, if no program did
+    is_on_numpys_path: bool = False  # no kernel has decided a branch that led to it
 
-    def open(self, x: Any, request: StepRequest, given: Sequence[Any]) -> Any:
+    @property
+    def operands(self) -> list[np.ndarray]:
+        return self.own[: len(self.request.layouts)]
+
+    def has_facts_of_own(self) -> bool:
+        return any(fact in (Fact.WRITES, Fact.KEEPS, Fact.SHOWS) for fact, _ in self.facts)
+
+    def open(self, x: Any, given: Sequence[Any]) -> Any:
         """Return what a trace may know of a result."""
-        kind = type(x)
-        if is_operand(x):
+        request = self.request
+        kind, argument = type(x), next((number for number, other in enumerate(given) if other is x), None)
+        if is_operand(x) and argument is None:
             self.arrays += [x] if kind is np.ndarray else []
             return x.copy(order="K") if kind is np.ndarray else x
-        if request.unpacks and kind is dict and all(type(key) is str for key in x):
-            return {key: self.open(item, request, given) for key, item in x.items()}
-        is_sequence = kind is tuple or (request.unpacks and (kind is list or hasattr(kind, "_fields")))
-        if is_sequence and (len(x) <= MOST_RESULTS or request.unpacks):
-            items = [self.open(item, request, given) for item in x]
+        if request.is_rule and kind is dict and all(type(key) is str for key in x):
+            return {key: self.open(item, given) for key, item in x.items()}
+        is_sequence = kind is tuple or (request.is_rule and (kind is list or hasattr(kind, "_fields")))
+        if is_sequence and (len(x) <= MOST_RESULTS or request.is_rule):
+            items = [self.open(item, given) for item in x]
             return items if kind is list else tuple.__new__(kind, items)
         # Text that is a constant of the trace could carry a number past the derivative.
         if x is None or issubclass(kind, _NAMED) or is_fixed(x) or (kind is str and not request.is_differentiated):
             return x
         self.objects.append(x)
-        argument = next((number for number, other in enumerate(given) if other is x), None)
+        self.returns_argument |= argument is not None
         return Unopened((kind.__module__, kind.__qualname__), argument)
 
 
@@ -136,7 +156,7 @@ class OpaqueCall:
 
     def __init__(self, kwargs: dict) -> None:
         self.kwargs = kwargs  # which is the same object in each run of the call, and in no other call
-        self.outcomes: dict[Hashable, StepOutcome] = {}
+        self.outcomes: dict[Any, StepOutcome] = {}
         self.unopened: set[Hashable] = set()  # the packages, classes and rules that are not to be traced into
         self.changed: dict[str, bool] = {}  # see `Watch.changes`
         self._mirrors: dict[int, dict[Hashable, _Mirror]] = {}  # by the id of their owner
@@ -146,9 +166,9 @@ class OpaqueCall:
     def of(kwargs: dict) -> OpaqueCall:
         return opaque_calls.by_call.get(id(kwargs)) or opaque_calls.by_call.setdefault(id(kwargs), OpaqueCall(kwargs))
 
-    def enter(self, namespace: dict, variables: dict, watch: Watch) -> OpaqueCall:
-        """Run the steps that follow with a guard function's globals and variables."""
-        self._namespace, self._variables, self._watch = namespace, variables, watch
+    def enter(self, namespace: dict, variables: dict, watch: Watch, stored: tuple = ()) -> OpaqueCall:
+        """Run the steps that follow with a guard function's globals and variables. It will write to `stored`."""
+        self._namespace, self._variables, self._watch, self._stored = namespace, variables, watch, stored
         opaque_calls.running = self
         return self
 
@@ -159,6 +179,13 @@ class OpaqueCall:
             outcome = self.outcomes[request.key] = self._perform(request, operands)
         if outcome.refusal is not None:
             raise outcome.refusal
+        # Traces differ in a step's operands if one of them has learnt that some step changes an array.
+        if len(outcome.operands) != len(request.layouts) and (outcome.returns_argument or outcome.has_facts_of_own()):
+            raise TraceError(_SWAPPED.format(request.name), request.source)
+        shown = {which[0] for fact, which in outcome.facts if fact is Fact.SHOWS}
+        for x in [x for number, x in enumerate(outcome.arrays) if number not in shown] if self._stored else ():
+            if any(np.may_share_memory(x, other) for other in self._stored):
+                raise TraceError(_ALIASED.format(request.name), request.source)
         return outcome
 
     def _mirrors_in(self, reachable: Reachable) -> list[_Mirror]:
@@ -174,29 +201,34 @@ class OpaqueCall:
         return any(name in self._stale or name in more for each in self._mirrors_in(reachable) for name in each.names)
 
     def _perform(self, request: StepRequest, operands: Sequence[Any]) -> StepOutcome:
-        outcome, namespace, scope = StepOutcome(), self._namespace, {**self._variables, "opaque": self}
+        outcome, namespace, scope = StepOutcome(request), self._namespace, {**self._variables, "opaque": self}
         scope.update((name, x) for (name, _), x in zip(request.operands, operands))
         for (number, strides, _, order), is_writable in request.layouts:
-            outcome.given.append(copy := laid_out(operands[number], strides, order))
-            copy.flags.writeable, scope[request.operands[number][0]] = is_writable, copy
+            if number not in request.lent:
+                copy = scope[request.operands[number][0]] = laid_out(operands[number], strides, order)
+                copy.flags.writeable = is_writable
         exec(compiled(request.code, "exec"), namespace, scope)
         function, args, kwargs, given, made, unseen = scope["call"]
+        arrays = [scope[request.operands[copy.number][0]] for copy, _ in request.layouts]
+        lent = {n for n, (copy, _) in enumerate(request.layouts) if copy.number in request.lent}
         reachable = Reachable([*args, *kwargs.values()])
         if any(reachable.has(*each) for each in unseen) or self.sees_stale(reachable):
-            return StepOutcome(refusal=TraceError(_UNSEEN.format(request.name), request.source))
-        own, mirrors = [*outcome.given, *made], self._mirrors_in(reachable)
+            return StepOutcome(request, refusal=TraceError(_UNSEEN.format(request.name), request.source))
+        own, mirrors = [*arrays, *made], self._mirrors_in(reachable)
+        outcome.own = own
         states, observed = [*map(state_of, own)], self._watch.observe(namespace, scope, reachable)
-        others = reachable.objects.keys() - map(id, own) if request.is_differentiated else ()
-        before = fingerprint(holders := [reachable.objects[key] for key in others])
+        detector = StoreDetector(reachable, own, "out" in kwargs) if request.is_differentiated else None
 
         result = _call(filtered(function, request.filters), args, kwargs, outcome)
 
         facts = outcome.facts
-        outcome.result = outcome.result or outcome.open(result, request, given)
-        written = {n for n, x in enumerate(own) if not is_same(states[n], state_of(x))}
-        if request.is_differentiated:
-            written |= _hidden_stores(request, outcome, holders, before)
-        outcome.written = {n: x.copy() for n, x in enumerate(outcome.given) if n in written}
+        outcome.result = outcome.result or outcome.open(result, [*arrays, *given])
+        changed = {n for n, x in enumerate(own) if not is_same(states[n], state_of(x))}
+        changed -= {n for n in lent if not arrays[n].flags.writeable}  # by another name, which the watch will see
+        written = changed | (_presumed_writes(outcome, detector) if detector else set())
+        outcome.written = {n: x.copy() for n, x in enumerate(arrays) if n in written}
+        for n in changed & lent:  # kernels have yet to read the old contents, and the program stores the new
+            arrays[n][...] = np.frombuffer(states[n], arrays[n].dtype).reshape(arrays[n].shape)
         facts.update((Fact.WRITES, n) for n in written)
         for mirror in mirrors:
             if not is_same(mirror.state, state := state_of(mirror.real)):
@@ -204,7 +236,8 @@ class OpaqueCall:
                 mirror.state = state
                 mirror.names = [name for name in mirror.names if name[1] is Fact.KEEPS]  # type: ignore[index]
         if own or outcome.arrays:
-            self._note_sharing(request, outcome, own, Reachable([*given, *outcome.objects]))
+            objects = [x for x in outcome.objects if not any(x is array for array in arrays)]
+            self._note_sharing(outcome, lent, Reachable([*given, *objects]))
         try:
             changes = self._watch.changes(observed, self._watch.observe(namespace, scope, reachable))
         except (LookupError, AttributeError, ValueError):  # something has been deleted
@@ -215,16 +248,18 @@ class OpaqueCall:
         facts.update((Fact.CHANGES, label) for label in changes)
         return outcome
 
-    def _note_sharing(self, request: StepRequest, outcome: StepOutcome, own: list[Any], held: Reachable) -> None:
+    def _note_sharing(self, outcome: StepOutcome, lent: set[int], held: Reachable) -> None:
         """Find which of a step's own arguments and resulting arrays some object holds, now that it has returned."""
-        for fact, items in (Fact.KEEPS, own), (Fact.SHARES, outcome.arrays):
+        for fact, items in (Fact.KEEPS, outcome.own), (Fact.SHARES, outcome.arrays):
             for number, x in enumerate(items):
-                if held.has(x):
+                if not (fact is Fact.KEEPS and number in lent) and held.has(x):
                     outcome.facts.add((fact, number))
-                    self._add_mirror((request.key, fact, number), x)
+                    self._add_mirror((outcome.request.key, fact, number), x)
         for number, x in enumerate(outcome.arrays):
-            if any(np.may_share_memory(x, other) for other in (*outcome.given, *outcome.arrays[:number])):
-                outcome.facts.add((Fact.SHARES, number))
+            shown = [n for n, other in enumerate(outcome.operands) if np.may_share_memory(x, other)]
+            outcome.facts.update((Fact.SHOWS, (number, n)) for n in shown)
+            twins = [n for n, other in enumerate(outcome.arrays[:number]) if np.may_share_memory(x, other)]
+            outcome.facts.update((Fact.SHARES, n) for n in [*twins, number] if shown or twins)
 
 
 def _call(function: Any, args: tuple, kwargs: dict, outcome: StepOutcome) -> Any:
@@ -232,8 +267,10 @@ def _call(function: Any, args: tuple, kwargs: dict, outcome: StepOutcome) -> Any
     saved, opaque_calls.by_call = (opaque_calls.by_call, opaque_calls.running), {}
     start = time.perf_counter()
     try:
-        return outside_trace(np.errstate(all="ignore")(lambda: function(*args, **kwargs)))
+        return outside_trace(np.errstate(all="ignore")(_bare_call), function, args, kwargs)
     except Exception as error:
+        if isinstance(error, NameError) and type(error).__module__ != "builtins":
+            outcome.refusal = TraceError(_LOOKS_UP.format(outcome.request.name), outcome.request.source)
         details = (error.args, *vars(error).values())  # which the trace may read, so another call must have the same
         outcome.error = error
         outcome.result = Raised(type(error), repr(details) if is_constant(details) else str(next(_numbers)))
@@ -242,26 +279,26 @@ def _call(function: Any, args: tuple, kwargs: dict, outcome: StepOutcome) -> Any
         opaque_calls.by_call, opaque_calls.running = saved
 
 
-def _hidden_stores(request: StepRequest, outcome: StepOutcome, holders: list[Any], before: Any) -> set[int]:
-    """Note whether a step may have stored a differentiated value in an object, and return the arrays that it may have.
+def _presumed_writes(outcome: StepOutcome, detector: StoreDetector) -> set[int]:
+    """Note where a differentiated step may have stored, and return the arguments that it is taken to have filled.
 
-    A store that leaves the old contents cannot be seen, though it has a derivative. So a call that returns nothing is
-    taken to have stored, and any call to have filled a blank array, and one that it returns.
+    They are those that were blank or that it returns, or all of them if it seems to have done nothing else.
     """
-    after = fingerprint(holders)
-    has_changed = before is None or after is None or not all(map(is_same, before, after))
-    is_silent = outcome.result is None or (type(outcome.result) is Unopened and outcome.result.argument is not None)
-    if has_changed or (is_silent and (outcome.result or any(type(x) is np.ndarray for x in holders))):
+    arrays, result = outcome.operands, outcome.result
+    outcome.stores = detector.stores(is_silent=result is None)
+    returns_object = type(result) is Unopened and result.argument is not None and result.argument >= len(arrays)
+    if outcome.stores.in_objects or returns_object:
         outcome.facts.add((Fact.STORES, None))
-    floats = [n for n, x in enumerate(outcome.given) if x.dtype.kind not in "biu" and x.flags.writeable]
-    if outcome.result is None and not has_changed:
-        return {*floats}
-    return {n for n in floats if n in request.blank or any(x is outcome.given[n] for x in outcome.arrays)}
+    is_idle = result is None and not outcome.stores.has_changed
+    returned, blank = {*map(id, outcome.objects)}, outcome.request.blank
+    return {n for n, x in enumerate(arrays) if can_hold(x) and (is_idle or n in blank or id(x) in returned)}
 
 
-def begin(kwargs: dict, namespace: dict, variables: dict, watch: Watch, unopened: frozenset) -> OpaqueCall:
+def begin(
+    kwargs: dict, namespace: dict, variables: dict, watch: Watch, unopened: frozenset, stored: tuple
+) -> OpaqueCall:
     """Start a run of a program that has opaque steps. Should it fail, the next trace must make the same ones."""
-    call = OpaqueCall.of(kwargs).enter(namespace, {**variables}, watch)
+    call = OpaqueCall.of(kwargs).enter(namespace, {**variables}, watch, stored)
     call.unopened |= unopened
     return call
 

@@ -25,6 +25,7 @@ from tracejit.frontend.core.opaque import Opaque, Referent, has_opaque, referent
 from tracejit.frontend.core.poison import Poison
 from tracejit.frontend.core.trace import Trace, refuse, refuse_opaque
 from tracejit.frontend.core.tracer import Storage, Tracer
+from tracejit.frontend.effects.journal import opaque_calls
 from tracejit.frontend.library import purity, shapes
 from tracejit.frontend.library.extents import own_formulas
 from tracejit.frontend.library.patterns import FixedPart, Leaf, NestedPart, pattern_of, with_leaves
@@ -35,24 +36,36 @@ from tracejit.frontend.recording.opaque import running
 from tracejit.frontend.recording.opaque.arguments import OpaqueArguments
 from tracejit.frontend.recording.opaque.blame import has_passed
 from tracejit.frontend.recording.opaque.capturing import OpaqueCapture
+from tracejit.frontend.recording.opaque.opening import opened_form
 from tracejit.frontend.recording.opaque.running import CHANGED, Fact, OpaqueRoutine, StepOutcome, StepRequest, Unopened
 from tracejit.frontend.recording.opaque.watching import Reachable, is_same, state_of
+from tracejit.frontend.recording.results import Results
 from tracejit.ir import ops
 from tracejit.ir.assumptions import has_symbols
 from tracejit.ir.dtypes import FLOAT64, is_inexact
 from tracejit.ir.graph import BOOL, ArrayType, Node, Value, current_builder
 from tracejit.ir.index import dense_strides
-from tracejit.ir.ops.library import OpaqueStep, Tangents
+from tracejit.ir.ops.library import OpaqueStep, Tangents, no_derivative
 
 _MARK, _FLAG, _ZERO = ArrayType((), FLOAT64), ArrayType((), BOOL), np.zeros(())
 _STOP = ops.Map("stop_gradient")
+_UNCOVERED = "with respect to what it closes over, or is given as an object or among its `nondiff_argnums`"
 _KEPT = "in what an earlier opaque call was given, and may have kept"
+
+_COPY = "`{}` would keep only a copy of an argument or of a result of this function. Give it a copy yourself."
+_TIE = (
+    "a branch is so near a tie that compiled code and NumPy take different sides, and an opaque call has been made on "
+    "the other. Give the comparison a tolerance."
+)
+
+StepItem = tuple[Hashable, Fact, int]  # a step's key, and which of its arguments it keeps or of its results it shares
 
 
 def _tangents(node: Node, tangents: Tangents) -> Tangents:
     """Return tangents that raise if they are needed. Later steps get one only if this may have stored something."""
     op: Any = node.op
-    *found, token = op.unknown_tangents(node, tangents, "" if any(tangents[1:]) else _KEPT)
+    lacking = _KEPT if not any(tangents[1:]) else _UNCOVERED if op.routine.request.is_rule else ""
+    *found, token = op.unknown_tangents(node, tangents, lacking)
     may_store = not op.routine.request.is_differentiated or (Fact.STORES, None) in op.routine.facts
     return [*found, token if may_store or tangents[0] else None]
 
@@ -63,6 +76,10 @@ def _tuple_of(names: Any) -> str:
 
 def _is_callback(x: Any) -> bool:
     return callable(x) and type(x) not in (type, np.ufunc, Replacement) and not issubclass(type(x), SparseStandIn)
+
+
+class NeedsRehearsal(TraceError):
+    """The refusal of a call that is only being looked at, and that has come to an opaque step."""
 
 
 class OpaqueSteps(OpaqueCapture):
@@ -76,11 +93,12 @@ class OpaqueSteps(OpaqueCapture):
         self._open_rules: list[Hashable] = []
         self._differentiated: set[Value] = set()
         self._surveyed = 0
-        self._kept: dict[Hashable, tuple[Any, Any]] = {}  # what some object has a copy of, with its state at the time
-        self._shared: dict[Hashable, weakref.ref[Storage]] = {}  # the results whose memory is some object's
-        self._outdated: list[tuple[Storage, int, TraceError]] = []  # which may have no more uses than this
+        self._kept: dict[StepItem, tuple[Any, Any]] = {}  # what some object has a copy of, with its state at the time
+        self._shared: dict[StepItem, weakref.ref[Storage]] = {}  # the results whose memory is some object's
+        self._outdated: dict[Storage, tuple[int, TraceError]] = {}  # which may have no more uses than this
+        # The expression for the real array that an object has of a storage, and the contents that it has.
+        self._held = weakref.WeakKeyDictionary[Storage, tuple[str, Value]]()
         self._made: list[Opaque] = []
-        self.returned: list[Opaque] = []  # those that outlive the call
 
     @property
     def count(self) -> int:
@@ -126,9 +144,12 @@ class OpaqueSteps(OpaqueCapture):
         verdict.refusal = earlier
         return self.call(name, function, args, kwargs)
 
-    def call(self, name: str, function: Callable[..., Any], args: tuple, kwargs: dict, unpacks: bool = False) -> Any:
-        """Trace function(*args, **kwargs) as a step. With `unpacks`, the lists and dicts that it returns are data."""
+    def call(self, name: str, function: Callable[..., Any], args: tuple, kwargs: dict, is_rule: bool = False) -> Any:
+        """Trace function(*args, **kwargs) as a step. The lists and dicts that a rule returns are data."""
         trace = self.trace
+        form = None if kwargs else opened_form(function, args)
+        if form and self._has_derivative([x.read() for x in args if type(x) is Tracer]):
+            return form(*args)
         self._require_certain(name)
         spelled = OpaqueArguments(self.environment, name)
         arguments = _tuple_of(map(spelled.spell, args)), {key: spelled.spell(item) for key, item in kwargs.items()}
@@ -136,7 +157,7 @@ class OpaqueSteps(OpaqueCapture):
         for region in trace.open_regions():
             if any(map(region.varies, values)):
                 self.stop_opening(region.rule)
-        request = self._request(name, function, arguments, spelled, unpacks)
+        request = self._request(name, function, arguments, spelled, is_rule)
         outcome = self._outcome(request, spelled)
         innermost, trace.region = trace.region, None  # a backward rule's step is made once, ahead of the rule
         try:
@@ -145,8 +166,10 @@ class OpaqueSteps(OpaqueCapture):
             trace.region = innermost
         self._follow_changes(request, spelled, outcome, results)
         if outcome.error is not None:
+            if request.is_differentiated and not all(type(x) is str for x in outcome.error.args):
+                trace.verdict.late_refusal = TraceError(no_derivative(name, "in the exception that it raises"))
             raise self._as_traced(outcome.error)
-        return self._result(request.key, spelled, outcome, pattern, results, mark)
+        return self._result(request, spelled, outcome, pattern, results, mark)
 
     def _require_certain(self, name: str) -> None:
         """Refuse a step that plain Python might not have got to, or would make more than once."""
@@ -180,12 +203,22 @@ class OpaqueSteps(OpaqueCapture):
             del self._kept[name]
         return stale
 
-    @staticmethod
-    def _state_of(x: Any) -> Any:
-        return [x.storage.value] if type(x) is Tracer else state_of(x)
+    def _state_of(self, x: Any) -> Any:
+        return [self.contents_of(x.storage), x.storage in self._outdated] if type(x) is Tracer else state_of(x)
+
+    def real_array(self, storage: Storage) -> str | None:
+        """Return the expression for a real array that stands for a storage and has its present contents, if any."""
+        for name, x in self.environment.arrays.items():
+            if x.storage is storage:
+                return None if storage.written_at or name in self.environment.on_device else name
+        expression, value = self._held.get(storage, (None, None))
+        return expression if value is self.contents_of(storage) else None
+
+    def _outcome_at(self, key: Hashable) -> str:
+        return f"opaque.outcomes[{self.trace.guard_function.constant(key)}]"
 
     def _request(
-        self, name: str, function: Any, arguments: tuple[str, dict], spelled: OpaqueArguments, unpacks: bool
+        self, name: str, function: Any, arguments: tuple[str, dict], spelled: OpaqueArguments, is_rule: bool
     ) -> StepRequest:
         trace, taken, source = self.trace, spelled.taken, current_builder().source
         kinds = [type(referent_of(x).real) for x in spelled.given.values() if type(x) is Opaque]
@@ -202,21 +235,22 @@ class OpaqueSteps(OpaqueCapture):
             "\n".join([*spelled.lines, call]),
             tuple((variable, leaf) for leaf, variable in spelled.operands.items()),
             tuple((copy, x.writable if type(x) is Tracer else False) for copy, (x, _) in zip(layouts, arrays)),
+            frozenset(spelled.lent),
             tuple(number for number, (_, value) in enumerate(arrays) if type(value.op) is ops.Full),
             self._newly_stale(),
             self._has_derivative([*taken.values, *spelled.marks]),
-            unpacks,
+            is_rule,
             trace.filters,
         )
 
     def _outcome(self, request: StepRequest, spelled: OpaqueArguments) -> StepOutcome:
         """Make the step's call, unless an earlier trace or run of this call has."""
-        trace, run, path = self.trace, self.run, tuple(self.trace.tests.path)
+        trace, run = self.trace, self.run
         arrays = [trace.actual(value) for value in spelled.taken.values]
         trace.actual(self._token or self._first_token())  # which ends a trace that has run past an error
-        earlier = run.outcomes.get(request.key)
-        if earlier is not None and trace.tests.was_overruled and earlier.path not in (None, path):
-            del run.outcomes[request.key]  # it was on the path that NumPy's rounding took, and the kernels do not
+        if not (trace.options.is_called or opaque_calls.is_rehearsal):
+            trace.verdict.refusal = NeedsRehearsal("an opaque call is made only by a call, or by a rehearsal of one.")
+            raise trace.verdict.refusal
         is_new, changed = request.key not in run.outcomes, {*run.changed}
         run.enter(trace.guard_function.namespace, trace.guard_function.evaluate("locals()"), self.watch())
         items = [x if leaf.kind is np.ndarray else leaf.kind(x[()]) for leaf, x in zip(spelled.operands, arrays)]
@@ -224,7 +258,7 @@ class OpaqueSteps(OpaqueCapture):
             outcome = run.run(request, items)
         except TraceError as refusal:
             refuse(*refusal.args)
-        outcome.path = path if is_new else outcome.path
+        outcome.is_on_numpys_path |= is_new and not trace.tests.was_overruled
         if run.changed.keys() != changed:
             self.start_again()
         return outcome
@@ -270,6 +304,10 @@ class OpaqueSteps(OpaqueCapture):
             if sum(type(x) is Tracer and x.storage is target.storage for x in taken.given) > 1:
                 refuse(f"`{request.name}` writes to an array that overlaps another of its arguments. Pass a copy.")
             target.write_changes(value)
+        if request.is_differentiated:
+            pairs = [(taken.given[copy.number], real) for (copy, _), real in zip(request.layouts, outcome.own)]
+            constants = [(x, real) for x, real in pairs if type(x) is Tracer and not self._has_derivative([x.read()])]
+            self._note_stores(request.name, outcome.stores, (flag, mark), constants)
         tracers = []
         for leaf, value, array in zip(leaves, values, contents):
             layout = kept_strides(array)
@@ -290,28 +328,22 @@ class OpaqueSteps(OpaqueCapture):
                 self._give_up_copy(request, self._kept.pop(which)[0])
             elif fact is Fact.OUTDATES and which in self._shared:
                 self._give_up_copy(request, self._shared.pop(which)())
-            elif fact is Fact.SHARES:
-                self._share((request.key, fact, which), arrays[which].storage, outcome.arrays[which])
-                for x, real in zip(own, outcome.given):
-                    if type(x) is Tracer and np.may_share_memory(real, outcome.arrays[which]):
-                        arrays[which].storage.share_memory(x.storage)
-        for fact, which in outcome.facts:
-            if fact is Fact.KEEPS:
-                self._kept[request.key, fact, which] = own[which], self._state_of(own[which])
-
-    def _share(self, name: Hashable, storage: Storage, real: np.ndarray) -> None:
-        """Forbid writes to a result that is some object's memory, and to the user's arrays that it is a view of."""
-        self._shared[name] = weakref.ref(storage)
-        storage.untracked_views.append(lambda: True)
-        for x in self.environment.arrays.values():
-            if type(other := self.environment.original_of(x)) is np.ndarray and np.may_share_memory(other, real):
-                storage.share_memory(x.storage)
+            elif fact is Fact.SHARES:  # so it may not be written to
+                self._shared[request.key, fact, which] = weakref.ref(storage := arrays[which].storage)
+                self._held[storage] = f"{self._outcome_at(request.key)}.arrays[{which}]", storage.value
+                storage.untracked_views.append(lambda: True)
+            elif fact is Fact.SHOWS and type(shown := own[which[1]]) is Tracer:
+                arrays[which[0]].storage.share_memory(shown.storage)
+        for which in sorted(which for fact, which in outcome.facts if fact is Fact.KEEPS):
+            self._kept[request.key, Fact.KEEPS, which] = (x := own[which]), self._state_of(x)
+            if type(x) is Tracer and not x.views and x.writable:
+                self._held[x.storage] = f"{self._outcome_at(request.key)}.own[{which}]", self.contents_of(x.storage)
 
     def _give_up_copy(self, request: StepRequest, x: Any) -> None:
         """Refuse any further use of something that traced code holds, and whose real counterpart a step has changed."""
         storage = x.storage if type(x) is Tracer else x
         if type(storage) is Storage and all(storage is not other.storage for other in self.environment.arrays.values()):
-            self._outdated.append((storage, storage.uses, TraceError(CHANGED.format(request.name, "an array"))))
+            self._outdated.setdefault(storage, (storage.uses, TraceError(CHANGED.format(request.name, "an array"))))
         elif type(x) is CellType and type(read_slot(x, "cell_contents")) in (int, float, Number):
             x.cell_contents = Poison(None, CHANGED.format(request.name, "a variable"), is_opaque=False)
         elif x is not None:
@@ -328,11 +360,17 @@ class OpaqueSteps(OpaqueCapture):
         return error
 
     def _result(
-        self, key: Hashable, spelled: OpaqueArguments, outcome: StepOutcome, pattern: Any, leaves: list, mark: Value
+        self,
+        request: StepRequest,
+        spelled: OpaqueArguments,
+        outcome: StepOutcome,
+        pattern: Any,
+        leaves: list,
+        mark: Value,
     ) -> Any:
         """Return what traced code gets from a step: tracers, constants, and an `Opaque` for each object."""
-        objects, given = iter(enumerate(outcome.objects)), [*spelled.given.values()]
-        table = f"opaque.outcomes[{self.trace.guard_function.constant(key)}].objects"
+        objects, table = iter(enumerate(outcome.objects)), f"{self._outcome_at(request.key)}.objects"
+        given = [*[spelled.taken.given[copy.number] for copy, _ in request.layouts], *spelled.given.values()]
 
         def traced(part: Any) -> Any:
             if type(part) is Leaf:
@@ -350,15 +388,41 @@ class OpaqueSteps(OpaqueCapture):
 
         return traced(pattern)
 
-    def outputs(self) -> dict[str, Value]:
+    def leaving(self, results: Results) -> dict[Storage, str]:
+        """Return the real arrays that the function's results have to be, since objects hold them too.
+
+        Refuse if an object outlives the call with a copy of something that does too, or that has changed.
+        """
         if self._token is None:
             return {}
-        for storage, uses, refusal in self._outdated:
-            if storage.uses != uses:
-                raise refusal
-        lasting = Reachable(referent_of(x).real for x in (*self.captured, *self.returned))
+        environment = self.environment
+        storages = {x.storage for x in results.tracers.values() if type(x) is Tracer}
+        hosted = {x.storage for name, x in environment.arrays.items() if name not in environment.on_device}
+        real = {x: name for x in storages - hosted if (name := self.real_array(x)) is not None}
+        lasting = Reachable(referent_of(x).real for x in (*self.captured, *results.opaque))
         if self.run.sees_stale(lasting, self._newly_stale()):
             refuse("an object keeps an array or a variable that this function changes afterwards. Give it a copy.")
+        if environment.has_device_arrays:  # where the results lie too, so the objects' are copies in any case
+            storages, real = set(), {}
+        for (key, _, which), (x, _) in self._kept.items():
+            if type(x) is Tracer:
+                is_apart = x.storage in hosted or (x.storage in storages and bool(x.views or not x.writable))
+            else:
+                is_apart = results.has_spelled(x)
+            if is_apart and lasting.has((outcome := self.run.outcomes[key]).own[which]):
+                refuse(_COPY.format(outcome.request.name), outcome.request.source)
+        return real
+
+    def outputs(self) -> dict[str, Value]:
+        if self.trace.options.single_use and self.has_run:  # a trace that no program checks, and that follows NumPy
+            for (*site, number), outcome in self.run.outcomes.items():
+                if not outcome.is_on_numpys_path and number > self._runs[(*site,)]:
+                    refuse(_TIE, outcome.request.source)
+        if self._token is None:
+            return {}
+        for storage, (uses, refusal) in self._outdated.items():
+            if storage.uses != uses:
+                raise refusal
         if not self.trace.identity.compared.isdisjoint([ANY, *self.names]):
             reals = [id(referent_of(x).real) for x in (*self.captured, *self._made)]
             if len({*reals}) < len(reals):
@@ -371,7 +435,9 @@ class OpaqueSteps(OpaqueCapture):
         begin, watch, unopened = map(
             self.trace.guard_function.constant, (running.begin, self.watch(), frozenset(self.run.unopened))
         )
-        return [f"opaque = {begin}(kwargs, globals(), locals(), {watch}, {unopened})"]
+        return [
+            f"opaque = {begin}(kwargs, globals(), locals(), {watch}, {unopened}, {_tuple_of(self.written_arrays())})"
+        ]
 
     def epilogue(self) -> list[str]:
         return [] if self._token is None else [f"{self.trace.guard_function.constant(running.end)}(opaque)"]

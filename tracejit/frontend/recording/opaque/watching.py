@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import gc
 import operator
-import pickle
 import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -25,7 +24,6 @@ from tracejit.frontend.core.wrapper import Wrapper
 _LEAVES = frozenset((*PLAIN, float, complex, np.float64, np.ufunc, weakref.ref))
 _LEAVES |= {types.ModuleType, types.FrameType, types.CodeType}
 WITH_CONTENTS = (np.ndarray, list, dict, set, deque)
-_HEAP_TYPE = 1 << 9
 
 
 @lru_cache(maxsize=1024)
@@ -34,12 +32,18 @@ def _is_followed(module: Any) -> bool:
     return not (is_library(module) or installed_package(getattr(sys.modules.get(module), "__file__", None) or ""))
 
 
-def _is_compiled(kind: type) -> bool:
+def is_compiled(kind: type) -> bool:
     """Return whether it is the type of one of numba's or Cython's functions, which read no variable of the user's."""
     name = kind.__name__
     return "cython_function" in name or (
         name.endswith(("Dispatcher", "UFunc")) and kind.__module__.startswith("numba.")
     )
+
+
+def is_users_code(x: Any) -> bool:
+    """Return whether it is one of the user's functions, which numba may have compiled."""
+    x = getattr(x, "py_func", None) if is_compiled(type(x)) else x
+    return type(x) is types.FunctionType and _is_followed(x.__globals__.get("__name__"))
 
 
 def parts_of(x: Any) -> list[Any]:
@@ -49,8 +53,8 @@ def parts_of(x: Any) -> list[Any]:
         found = holdings(x, _is_followed)
         return [x.function] if issubclass(kind, Wrapper) else [item for each in found for _, item in each.entries()]
     if kind is np.ndarray:
-        return [*x.flat] if x.dtype.hasobject else []
-    if _is_compiled(kind):
+        return x.ravel().tolist() if x.dtype.hasobject else []
+    if is_compiled(kind):
         return []
     attributes = read_slot(x, "__dict__")  # asking for it changes what the collector lists
     return [attributes, *gc.get_referents(x), *(dict.keys(x) if issubclass(kind, dict) else ())]
@@ -81,7 +85,8 @@ class Reachable:
         while pending:
             if type(x := pending.pop()) not in _LEAVES and id(x) not in self.objects:
                 self.objects[id(x)] = x
-                pending += parts_of(x)
+                if not _LEAVES.issuperset(map(type, parts := parts_of(x))):  # as a long column of strings is
+                    pending += parts
         self.arrays = [x for x in self.objects.values() if issubclass(type(x), np.ndarray)]
         self.owners = {*self.objects, *[id(owner_of(x)) for x in self.arrays]}
 
@@ -94,22 +99,6 @@ class Reachable:
         if not issubclass(type(x), np.ndarray):
             return id(x) in self.objects
         return id(owner_of(x).base) in self.objects or any(np.may_share_memory(x, other) for other in self.arrays)
-
-
-def fingerprint(objects: Sequence[Any]) -> list[Any] | None:
-    """Return the state of each object, or None if some extension's type has one that it does not show."""
-    try:
-        return [*map(state_of, objects), *[pickle.dumps(x) for x in objects if _has_hidden_state(type(x))]]
-    except Exception:
-        return None
-
-
-def _has_hidden_state(kind: type) -> bool:
-    """Return whether a class is written in C, and is none of Python's or NumPy's."""
-    bases = [base for base in kind.__mro__ if type(vars(base).get("__new__")) is types.BuiltinFunctionType]
-    bases += [base for base in kind.__mro__ if not base.__flags__ & _HEAP_TYPE]
-    packages = {base.__module__.partition(".")[0] for base in bases}
-    return not (packages <= {*sys.stdlib_module_names, "numpy"} or _is_compiled(kind))
 
 
 def _is_equivalent(old: Any, new: Any) -> bool:
