@@ -26,6 +26,7 @@ from tracejit.ir.evaluator import evaluate_quickly
 from tracejit.ir.graph import Graph
 from tracejit.ir.index import reach
 from tracejit.ir.interpret import evaluating, interpret
+from tracejit.ir.ops.sparse import lags_behind_scipy
 from tracejit.ir.plan import Boundary
 from tracejit.jit import fallback, needs
 from tracejit.jit.breaks import home_of
@@ -162,16 +163,22 @@ def build_entry(compiled: Compiled, recording: Recording, compiles: bool) -> Ent
 def is_one_library_call(compiled: Compiled, call: UserCall, recording: Recording) -> bool:
     """Return whether a function does nothing but make one library call, whatever its arguments hold.
 
-    The function itself is then the quickest way to make it, and needs no guard.
+    The function itself is then the quickest way to make it, and needs no guard. A sparse product counts as such a
+    call where its kernel would be no quicker.
     """
     options, code = compiled.options, getattr(call.function, "__code__", None)
     is_on_cpu = options.device != "cuda" and not recording.has_device_arrays
     if options.needs_trace or _debugs_nans(compiled) or not (is_on_cpu and recording.is_one_operation and code):
         return False
-    assert recording.boundary is not None
-    places = [(node.source.file, node.source.function) for node in recording.boundary.graph.nodes if node.op.is_library]
+    boundary = recording.boundary
+    assert boundary is not None
+    with assuming(boundary.symbols):
+        products = [*filter(lags_behind_scipy, boundary.graph.nodes)]
+    calls = products + [node for node in boundary.graph.nodes if node.op.is_library]
+    places = {(node.source.file, node.source.function) for node in calls}
     has_choices = has_jumps(code) or any(map(callable, (*call.args, *call.kwargs.values())))
-    return places == [(code.co_filename, code.co_name)] and not has_choices and array_operations(recording.boundary) < 1
+    has_kernels = not products and array_operations(boundary) >= 1
+    return places == {(code.co_filename, code.co_name)} and not (has_choices or has_kernels)
 
 
 def _with_compiled_loops(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:

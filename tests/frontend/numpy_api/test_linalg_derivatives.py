@@ -5,7 +5,7 @@ import pytest
 from numpy import linalg
 from scipy import linalg as scipy_linalg
 from scipy import sparse
-from scipy.sparse.linalg import cg, spsolve
+from scipy.sparse.linalg import cg, matrix_power, spsolve
 
 from tests.frontend.numpy_api.test_step_derivatives import slope
 from tests.linalg_cases import rotating, spread
@@ -55,6 +55,38 @@ def test_the_gradient_with_respect_to_a_complex_matrix(loss):
     with interpreting():
         gradient = grad(loss)(z)
         assert np.sum(gradient * direction).real == pytest.approx(slope(loss, z, direction), rel=1e-6)
+
+
+OTHER_FORMS = {
+    "lu_solve by keyword": lambda a: scipy_linalg.lu_solve(lu_and_piv=scipy_linalg.lu_factor(a[0]), b=a[1]),
+    "cho_solve of a stack": lambda a: scipy_linalg.cho_solve(c_and_lower=scipy_linalg.cho_factor(a), b=a[0]),
+    "cho_solve with flags that differ": lambda a: scipy_linalg.cho_solve((a, np.array([True, False, True])), a[0]),
+    "pinv with ranks": lambda a: scipy_linalg.pinv(a, return_rank=True)[0],
+    "det with options": lambda a: scipy_linalg.det(a[0], False),
+    "solve that divides": lambda a: scipy_linalg.solve(a[0, :1, :1], a[1, 0]),
+    "empty lu": lambda a: scipy_linalg.lu(a[0, :0, :0])[1].sum() + a,
+    "real driver of complex arrays": lambda a: scipy_linalg.lapack.dgesv(a[0] + 1j * a[1], a[2])[2],
+    "sparse power": lambda a: matrix_power(A=sparse.csr_array(a[0]), power=3) @ a[1],
+}
+
+
+@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
+@pytest.mark.parametrize("name", OTHER_FORMS)
+def test_other_forms_of_a_call(name):
+    def loss(a):
+        return np.sum(OTHER_FORMS[name](a) ** 2)
+
+    a, direction = normal(3, 3, 3) + 6 * np.eye(3), normal(3, 3, 3, seed=1)
+    with interpreting():
+        assert np.sum(grad(loss)(a) * direction) == pytest.approx(slope(loss, a, direction), rel=1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_a_pseudoinverse_has_a_derivative_at_any_scale(scale):
+    a = normal(4, 3).astype(np.float32)
+    with interpreting():
+        found = grad(lambda a: (linalg.pinv(a * scale) * scale).sum())(a)
+        assert_same(found, grad(lambda a: linalg.pinv(a).sum())(a), looseness=10)
 
 
 def test_eigenvalues_may_be_real_on_one_call_and_complex_on_the_next():

@@ -7,9 +7,10 @@ import pytest
 from scipy import sparse
 from scipy.sparse import linalg as solvers
 
+from tests.frontend.numpy_api.test_step_derivatives import slope
 from tests.linalg_cases import PATTERN, diffusion, with_values
 from tests.support import assert_same, interpreting, normal, strict
-from tracejit import TraceError, grad, jvp, scan, vjp, vmap
+from tracejit import TraceError, grad, jvp, scan, stop_gradient, vjp, vmap
 
 
 def random_matrix(rows, columns, seed=0, dtype=float):
@@ -49,8 +50,27 @@ def test_products_have_scipys_dtypes(a, dtype):
 
 def test_a_complex_product_is_a_kernel():
     a, x = random_matrix(5, 4) * (1 + 2j), normal(4) * (3 - 1j)
-    np.testing.assert_allclose((compiled := strict(lambda a, x: a @ x))(a, x), a @ x)
+    np.testing.assert_allclose((compiled := strict(lambda a, x: a @ x + 1))(a, x), a @ x + 1)
     assert not compiled.explain(a, x).library_steps
+
+
+@pytest.mark.parametrize(
+    ("a", "is_left"),
+    [
+        (random_matrix(5, 5), False),
+        (random_matrix(5, 5) * 1j, True),
+        (random_matrix(5, 5).tocoo(), True),
+        (random_matrix(5, 5).todia(), True),
+        (sparse.eye_array(1 << 16, format="csr"), True),
+    ],
+)
+def test_a_lone_product_is_left_to_scipy_unless_a_kernel_is_quicker(a, is_left):
+    x = normal(a.shape[0])
+    with interpreting():
+        compiled = strict(lambda a, x: a.T @ x)
+        assert_same(compiled(a, x), a.T @ x)
+        assert_same(compiled(a, x[:, None]), a.T @ x[:, None])
+    assert compiled.cache_info().misses == (1 if is_left else 2)
 
 
 def test_the_pattern_changes_without_a_trace_and_the_shape_with_one():
@@ -115,6 +135,69 @@ def test_a_matrix_is_assembled_once_for_many_steps(form):
         assert jvp(loss, (k,), (direction,))[1] == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_loop_that_assembles_its_matrix_has_second_derivatives():
+    def loss(k):
+        return (scan(lambda u, dt: (solvers.spsolve(diffusion(k * dt), u), ()), normal(5), normal(3))[0] ** 2).sum()
+
+    k, direction = normal(4), normal(4, seed=1)
+    with interpreting():
+        gradient = grad(loss)
+        expected = slope(gradient, k, direction)
+        np.testing.assert_allclose(grad(lambda k: gradient(k) @ direction)(k), expected, 1e-6)
+        np.testing.assert_allclose(jvp(gradient, (k,), (direction,))[1], expected, 1e-6)
+
+
+def test_a_minibatch_may_start_anywhere():
+    a, w = random_matrix(9, 4), normal(4)
+    gradient = strict(grad(lambda w, start: np.sin(a[start : start + 3, :] @ w).sum()))
+    with interpreting():
+        for start in range(4):
+            batch = a[start : start + 3]
+            assert_same(gradient(w, start), np.cos(batch @ w) @ batch)
+
+
+def test_a_few_rows_cost_no_more_than_their_entries():
+    """The square of the longer side would not fit in memory, nor would a block of columns for all the rows."""
+    a, w = sparse.eye_array(size := 200_000, format="csr") * 2, np.ones((3, size))
+    with interpreting():
+        assert_same(grad(lambda w, a: (a[:3, :3] @ w).sum())(w, a), 2 * w)
+        gradient = grad(lambda x, a: (a * x)[:3].toarray().sum())(w[0], a)
+    assert_same(gradient, 2.0 * (np.arange(size) < 3))
+
+
+def test_a_matrix_may_be_a_long_sum():
+    def loss(weights):
+        a = first = PATTERN * weights[0]
+        for _ in range(250):
+            a += PATTERN * weights[1]
+        a -= first * 3
+        return solvers.spsolve(a + sparse.eye_array(4), np.ones(4))[0] + first.sum()
+
+    weights = np.array([0.1, 0.01])
+    with interpreting():
+        assert grad(loss)(weights).sum() == pytest.approx(slope(loss, weights, np.ones(2), 1e-8), rel=1e-5)
+
+
+def test_a_constant_matrix_may_be_used_in_ways_that_have_no_derivative():
+    def loss(x, a):
+        a = a * stop_gradient(x[0] / x[0])  # whose tangents are followed, though they are zero
+        degrees = np.asarray((a + a.T).sum(1)).ravel()  # of an np.matrix
+        for _ in range(30):  # which written out has 2 ** 30 terms
+            a = a + a.T
+        return degrees @ x + a.diagonal() @ x
+
+    a = sparse.csr_matrix(PATTERN)
+    with interpreting():
+        assert_same(grad(loss)(normal(4), a), (PATTERN + PATTERN.T).sum(1) + 2.0**30 * a.diagonal())
+
+
+def test_a_triangular_solve_with_another_matrix_has_no_gradient():
+    """SciPy's result is then the solution neither for the triangle nor for the whole."""
+    with interpreting():
+        gradient = grad(lambda b: solvers.spsolve_triangular(PATTERN + sparse.eye_array(4), b).sum())(normal(4))
+    assert np.isnan(gradient).all()
+
+
 def test_values_written_into_a_matrix_have_a_derivative():
     def loss(values, a):
         a.data[:] = values
@@ -157,6 +240,7 @@ def test_a_method_that_breaks_down_on_the_cotangent_still_gives_the_gradient(nam
         (lambda a: (a @ a).diagonal(), "`diagonal` has no derivative for a sparse matrix that was made by a product"),
         (lambda a: a.multiply(a) @ np.ones(4), "`multiply` has no derivative for two sparse matrices"),
         (lambda a: (a + a).power(2).toarray(), "`power` has no derivative"),
+        (lambda a: a[2] @ np.ones(4), "`matmul` has no derivative for a sparse array with other than two axes"),
         (lambda a: solvers.lsqr(a + a, np.ones(4), x0=np.ones(4))[0], "`lsqr` has no derivative with `x0`"),
     ],
 )

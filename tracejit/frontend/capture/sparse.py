@@ -28,13 +28,19 @@ from tracejit.frontend.library.tangents import NoDerivative
 from tracejit.frontend.library.trials import is_compressed
 from tracejit.frontend.numpy_api.derivatives import held
 from tracejit.frontend.numpy_api.sparse.assembly import assembles, matrix_product, stored_values
-from tracejit.frontend.numpy_api.sparse.expressions import Compressed, Expression, SparseArgument, stored, values_in
+from tracejit.frontend.numpy_api.sparse.expressions import (
+    Compressed,
+    Expression,
+    SparseArgument,
+    stored,
+    term_count,
+    values_in,
+)
 from tracejit.frontend.numpy_api.sparse.solvers import solves
-from tracejit.frontend.numpy_api.sparse.tangents import with_tangent_of, without_derivative
+from tracejit.frontend.numpy_api.sparse.tangents import are_constant, with_tangent_of, without_derivative
 from tracejit.frontend.operands import as_array, from_array, shape_of
 from tracejit.ir.dtypes import is_half, is_inexact
 from tracejit.ir.graph import Shape
-from tracejit.ir.ops.library import no_derivative
 
 if TYPE_CHECKING:
     from tracejit.frontend.capture.environment import Environment
@@ -51,6 +57,8 @@ _METHODS = frozenset(
 _SORT_IN_PLACE = frozenset(("abs", "max", "min", "power", "todia"))
 _TRANSPOSES = {"csr": "csc", "csc": "csr"}
 _ARRAYS = ("data", "indices", "indptr")
+_MOST_TERMS = 4096
+_OF_AXES = "for a sparse array with other than two axes"
 _OF_DATA = "for the `data` of its result, since SciPy drops and reorders entries"
 
 
@@ -88,7 +96,7 @@ class _SparseMatrix(SparseStandIn):
     def _attribute(self, name: str) -> Any:
         kind = type(self).kind(self)
         if name == "T":
-            return type(self)._attribute(self, "transpose")()
+            return _uncounted(type(self)._attribute(self, "transpose"))
         if name == "dot":
             return lambda other: self @ other if getattr(other, "shape", ()) else self * other
         if name in _METHODS and hasattr(kind, name):
@@ -272,6 +280,14 @@ class CapturedMatrix(_SparseMatrix, Poison):
             refuse_opaque(_MESSAGE)
 
 
+def _uncounted(operation: Callable[[], Any]) -> Any:
+    """Run an operation without counting it as one of the user's, so that `a.T @ x` is a lone product."""
+    count = current_trace().operations
+    result = operation()
+    current_trace().operations = count
+    return result
+
+
 def source_of(matrix: CapturedMatrix) -> MatrixSource:
     return object.__getattribute__(matrix, "origin")
 
@@ -315,12 +331,21 @@ def _require_canonical(origin: MatrixSource, name: str, is_certain: bool) -> Non
         refuse(message)
 
 
+def _subscripted(matrix: Any, key: Any) -> Any:
+    """Return matrix[key], where the key has a dict in the place of each slice."""
+    items = [slice(*x.values()) if type(x) is dict else x for x in (key if type(key) is tuple else [key])]
+    return matrix[tuple(items) if type(key) is tuple else items[0]]
+
+
 def _call_scipy(name: str, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     if name not in _METHODS and function is not getattr(operator, function.__name__, None):
         return dispatch(function, *args, **kwargs)
     has_axis = len(args) > 1 or kwargs.get("axis") is not None
     if type(args[0]) is CapturedMatrix and (name in _SORT_IN_PLACE or (name == "sum" and not has_axis)):
         _require_canonical(source_of(args[0]), name, is_certain=name == "power" or not has_axis)
+    if name == "getitem":  # a slice's bounds may vary, as a minibatch's do, and only containers can hold operands
+        key = _mapped(lambda x: {"start": x.start, "stop": x.stop, "step": x.step}, slice, args[1])
+        return call_step(name, _subscripted, (args[0], key), {})
     # A product with a dense array cannot fail, and its type follows from its operands' alone.
     is_product = name == "matmul" and any(type(x) is Tracer and x.shape for x in args)
     return call_step(name, function, args, kwargs, harmless=2 * is_product)
@@ -365,26 +390,36 @@ def _call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     if name == "matmul" and is_stored and (result := _kernel_product(*args)) is not None:
         return result  # which has derivatives of its own
     has_rule = current_trace().tapes and (name in assembles or name in solves) and not has_opaque((args, kwargs))
-    if not has_rule or any(len(x.shape) != 2 for x in matrices):
+    if not has_rule:
         return _call_scipy(name, function, args, kwargs)
+    if any(len(x.shape) != 2 for x in matrices):
+        given = [type(x).parts(x)[1]["data"] for x in matrices] + _within((args, kwargs))
+        return _without_derivative(name, _call_scipy(name, function, args, kwargs), _OF_AXES, given)
+    given = _within(_mapped(lambda x: values_in(_expression_of(x)), _SparseMatrix, (args, kwargs)))
+    causes = [as_array(x) for x in given if type(x) is Tracer]
+    if is_stored and are_constant(causes):
+        return _call_scipy(name, function, args, kwargs)  # so a few rows of a data set cost no more than those rows
     # The expressions come first, since a step may sort its arguments.
     described = _mapped(lambda x: SparseArgument(type(x).detached(x), _expression_of(x)), _SparseMatrix, (args, kwargs))
-    args, kwargs = _mapped(operator.attrgetter("matrix"), SparseArgument, described)
-    if name != "matmul" or (result := _kernel_product(*args)) is None:
-        result = _call_scipy(name, function, args, kwargs)
-    return _with_derivative(name, result, described[0], described[1], is_stored)
+    detached, keywords = _mapped(operator.attrgetter("matrix"), SparseArgument, described)
+    if name != "matmul" or (result := _kernel_product(*detached)) is None:
+        result = _call_scipy(name, function, detached, keywords)
+    if not (is_stored or type(_values_of(result)) is Tracer):  # no rule serves it, so it must not hide the tangents
+        return _call_scipy(name, function, args, kwargs)
+    return _with_derivative(name, result, described[0], described[1], causes, is_stored)
 
 
-def _with_derivative(name: str, result: Any, args: tuple, kwargs: dict, is_stored: bool) -> Any:
-    """Return a step's result with its derivative. Each sparse matrix in the arguments has become a `SparseArgument`."""
+def _values_of(result: Any) -> Any:
+    """Return the array that has the numbers of a step's first result, if there is one."""
     first = result[0] if type(result) is tuple else result
-    array = first._attributes["data"] if type(first) is MadeMatrix else first
-    if type(array) is not Tracer and not is_stored:  # it was made from matrices without their tangents
-        refuse(no_derivative(name, "when it returns this kind of object"))
+    return first._attributes["data"] if type(first) is MadeMatrix else first
+
+
+def _with_derivative(name: str, result: Any, args: tuple, kwargs: dict, causes: list[Any], is_stored: bool) -> Any:
+    """Return a step's result with its derivative. Each sparse matrix in the arguments has become a `SparseArgument`."""
+    array = _values_of(result)
     if type(array) is not Tracer or array.known or not is_inexact(array.dtype):
         return result
-    given = _within(_mapped(lambda x: values_in(x.expression), SparseArgument, (args, kwargs)))
-    causes = [as_array(x) for x in given if type(x) is Tracer]
     expressions, keywords = _mapped(operator.attrgetter("expression"), SparseArgument, (args, kwargs))
     try:
         if array.dtype.kind != "c" and any(x.dtype.kind == "c" for x in causes):
@@ -394,15 +429,27 @@ def _with_derivative(name: str, result: Any, args: tuple, kwargs: dict, is_store
         if type(result) is not MadeMatrix:
             return with_tangent_of(result, assembles[name](result.shape, *expressions, **keywords))
         if len(result.shape) != 2:
-            raise NoDerivative("for a sparse array with other than two axes")
+            raise NoDerivative(_OF_AXES)
         if is_stored and (values := stored_values(name, result.format, args, kwargs)) is not None:
             return _replace_data(result, with_tangent_of(array, values.reshape(-1)[: array.size]))
         expression = assembles[name](result.shape, *expressions, **keywords)
+        if term_count(expression) > _MOST_TERMS:  # as in a recurrence, which may double them at each step
+            raise NoDerivative(f"for a matrix that takes more than {_MOST_TERMS:,} terms to write out")
     except NoDerivative as lack:
-        lacking = partial(without_derivative, name=name, lacking=str(lack), causes=causes)
-        return _replace_data(result, lacking(array)) if type(result) is MadeMatrix else _mapped(lacking, Tracer, result)
+        return _without_derivative(name, result, str(lack), causes)
     vars(result)["_assembly"] = _Assembly(expression, held(array))
-    return _replace_data(result, without_derivative(array, name, _OF_DATA, causes))
+    return _without_derivative(name, result, _OF_DATA, causes)
+
+
+def _without_derivative(name: str, result: Any, lacking: str, given: list[Any]) -> Any:
+    """Return a step's result, with tangents that say what it is `lacking` if one of the `given` tracers varies."""
+    causes = [as_array(x) for x in given if type(x) is Tracer]
+    marked = partial(without_derivative, name=name, lacking=lacking, causes=causes)
+    return (
+        _replace_data(result, marked(_values_of(result)))
+        if type(result) is MadeMatrix
+        else _mapped(marked, Tracer, result)
+    )
 
 
 def _replace_data(matrix: MadeMatrix, equal: Any) -> MadeMatrix:
@@ -425,11 +472,20 @@ def _refuse(*_: Any, **__: Any) -> Any:
     refuse_opaque(_MESSAGE)
 
 
+def _rebinding(name: str) -> Callable[..., Any]:
+    """Return `+=` or `-=`, which SciPy leaves to the plain operator in all formats that keep arrays."""
+    return lambda a, b: (
+        NotImplemented if getattr(type(a).kind(a), name).__module__ == "scipy.sparse._base" else _refuse()
+    )
+
+
+for _name in ("__iadd__", "__isub__"):
+    setattr(_SparseMatrix, _name, _rebinding(_name))
 for _name in "add sub mul truediv matmul pow".split():
     setattr(_SparseMatrix, f"__{_name}__", _operator(_name, reflected=False))
     setattr(_SparseMatrix, f"__r{_name}__", _operator(_name, reflected=True))
 for _name in "neg abs getitem".split():
     setattr(_SparseMatrix, f"__{_name}__", _operator(_name, reflected=False))
 # In place, these would change what another name sees. The others would otherwise answer as for any object.
-for _name in "iadd isub imul itruediv setitem eq ne bool iter len array repr".split():
+for _name in "imul itruediv setitem eq ne bool iter len array repr".split():
     setattr(_SparseMatrix, f"__{_name}__", _refuse)

@@ -77,7 +77,7 @@ _NUMERIC: dict[str, Any] = {
     "scipy.optimize": _names("linear_sum_assignment nnls rosen rosen_der rosen_hess rosen_hess_prod"),
     "scipy.sparse": _names(
         "bicg bicgstab block_diag bmat cg connected_components diags diags_array dijkstra eye eye_array gmres hstack "
-        "block_array identity kron kronsum laplacian lsqr minres norm shortest_path spdiags spsolve "
+        "block_array identity kron kronsum laplacian lsqr matrix_power minres norm shortest_path spdiags spsolve "
         "spsolve_triangular tril triu vstack cgs gcrotmk lgmres lsmr qmr tfqmr " + " ".join(_MATRICES)
     ),
     "scipy.special": _AllBut(_names("errstate geterr seterr")),

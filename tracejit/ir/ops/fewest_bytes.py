@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from tracejit.ir.graph import Value
+from tracejit.ir.graph import Op, Value
 from tracejit.ir.ops.constants import Full
 from tracejit.ir.ops.movement import Broadcast, Reshape, Transpose
 from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map
@@ -27,9 +27,16 @@ def is_whole_view(value: Value) -> bool:
     return isinstance(value.op, Reshape | Transpose)
 
 
+def stops_gradient(op: Op | None) -> bool:
+    """Return whether an op's result has to be kept, and not its operand, which may lack the next derivative."""
+    return op is Map("stop_gradient")
+
+
 def is_light(value: Value) -> bool:
     """Return whether a value takes about as long to compute from its operands as to store and load."""
     op = value.op
+    if stops_gradient(op):
+        return False
     if op is Map("power"):  # which simplification turns into products
         return _number(value.operands[1]) in range(5)
     return FUNCTIONS[op.name].cost <= _DEAREST if isinstance(op, Map) else isinstance(op, Cast) or is_whole_view(value)

@@ -13,7 +13,7 @@ from tracejit.ir.ops.calls import Call
 from tracejit.ir.ops.compound import Control, RegionDerivative
 from tracejit.ir.ops.constants import Full
 from tracejit.ir.ops.contraction import Contract
-from tracejit.ir.ops.fewest_bytes import worth_recomputing
+from tracejit.ir.ops.fewest_bytes import stops_gradient, worth_recomputing
 from tracejit.ir.ops.indexing import Gather
 from tracejit.ir.ops.movement import Broadcast, Concat, Movement, Pad, Slice
 from tracejit.ir.ops.region_rules import tangent_graph
@@ -107,5 +107,5 @@ def _expands(node: Node, saved: frozenset[Value]) -> bool:
 
 def _is_cheap(node: Node) -> bool:
     if isinstance(node.op, Map):
-        return FUNCTIONS[node.op.name].cost <= _CHEAP
+        return FUNCTIONS[node.op.name].cost <= _CHEAP and not stops_gradient(node.op)
     return isinstance(node.op, Cast | Movement | Pad | Gather | Concat)

@@ -22,9 +22,10 @@ from tracejit.ir.ops.reduction import Cumulative, Reduce
 from tracejit.ir.ops.scalar import apply, cast, where
 from tracejit.ir.ops.scan import Scan
 from tracejit.ir.regions import graph_of, types_of
-from tracejit.ir.sizes import same
+from tracejit.ir.sizes import same, value_of
 
 _POSITION, _UINT32, _UINT64 = ArrayType((), INT64), np.dtype(np.uint32), np.dtype(np.uint64)
+_MANY_ENTRIES = 1 << 16  # from here on the cost of a call no longer matters, and rows are worth sharing among threads
 
 Body = Callable[..., Sequence[Value]]
 
@@ -172,6 +173,16 @@ class SparseProduct(Op):
             return _for_each(x.shape[1], lambda n, *rest: _add_term(*rest, n), [result], shared)
 
         return [_over_row(row, starts, add_entry, result, (*shared, row))]
+
+
+def lags_behind_scipy(node: Node) -> bool:
+    """Return whether a node is a sparse product that SciPy does about as quickly, or more so, at the present sizes."""
+    if not isinstance(node.op, SparseProduct):
+        return False
+    entries, columns = value_of(node.inputs[2].shape[0]), value_of(node.outputs[0].shape[1])
+    if node.outputs[0].dtype.kind == "c":
+        return node.op.transposed or entries * columns < _MANY_ENTRIES
+    return node.op.transposed and columns == 1 and entries >= _MANY_ENTRIES
 
 
 def _add_term(result: Value, factor: Value, x: Value, *positions: Value) -> list[Value]:

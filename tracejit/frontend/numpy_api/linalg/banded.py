@@ -18,7 +18,7 @@ from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.linalg import each_matrix
 from tracejit.frontend.library.tangents import require_fixed
 from tracejit.frontend.numpy_api.derivatives import constant_option
-from tracejit.frontend.numpy_api.linalg.solves import factors_only, unless_failed
+from tracejit.frontend.numpy_api.linalg.solves import converted, factors_only, unless_failed
 from tracejit.frontend.numpy_api.linalg.systems import MatrixSystem
 from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.operands import as_array, as_value
@@ -133,11 +133,6 @@ def _cholesky(result: Any, d: Any, ab: Any, overwrite_ab: Any = False, lower: An
     return np.where(_used(result, 0 if lower else count - 1), change, d(ab))
 
 
-def _cast(x: Any, *arrays: Any) -> list[Any]:
-    """Return the arguments of one of LAPACK's routines, which converts them all to the dtype of its solution x."""
-    return [as_array(array if x.dtype.kind == "c" else as_array(array).real, x.dtype) for array in arrays]
-
-
 def _tridiagonal(below: Any, middle: Any, above: Any) -> Any:
     return np.stack([_padded(above, (1, 0)), middle, _padded(below, (0, 1))])
 
@@ -145,24 +140,24 @@ def _tridiagonal(below: Any, middle: Any, above: Any) -> Any:
 @derivative_of("scipy.linalg.lapack.?gtsv")
 def _tridiagonal_driver(result: Any, tangent: Any, /, dl: Any, d: Any, du: Any, b: Any, *_: Any, **__: Any) -> Any:
     *_, x, info = result
-    bands, change = (_tridiagonal(*_cast(x, *parts)) for parts in ((dl, d, du), map(tangent, (dl, d, du))))
+    bands, change = (_tridiagonal(*converted(x, *parts)) for parts in ((dl, d, du), map(tangent, (dl, d, du))))
     return factors_only(
-        3, unless_failed(info, Banded(1, 1).change_of_solution(bands, change, x, *_cast(x, tangent(b))))
+        3, unless_failed(info, Banded(1, 1).change_of_solution(bands, change, x, *converted(x, tangent(b))))
     )
 
 
 @derivative_of("scipy.linalg.lapack.?ptsv")
 def _definite_tridiagonal_driver(result: Any, tangent: Any, /, d: Any, e: Any, b: Any, *_: Any, **__: Any) -> Any:
     *_, x, info = result
-    pairs = _cast(x, d, e), _cast(x, tangent(d), tangent(e))
+    pairs = converted(x, d, e), converted(x, tangent(d), tangent(e))
     half, change = (np.stack([middle, _padded(below, (0, 1))]) for middle, below in pairs)
-    return factors_only(2, unless_failed(info, _change_with_half(half, change, True, x, *_cast(x, tangent(b)))))
+    return factors_only(2, unless_failed(info, _change_with_half(half, change, True, x, *converted(x, tangent(b)))))
 
 
 @derivative_of("scipy.linalg.lapack.?gbsv")
 def _banded_driver(result: Any, d: Any, kl: Any, ku: Any, ab: Any, b: Any, *args: Any, **options: Any) -> Any:
     system, (*_, x, info) = _banded(kl, ku), result
-    bands, change, db = _cast(x, ab, d(ab), d(b))  # whose first rows are room for the factors
+    bands, change, db = converted(x, ab, d(ab), d(b))  # whose first rows are room for the factors
     change = system.change_of_solution(bands[system.below :], change[system.below :], x, db)
     return factors_only(2, unless_failed(info, change))
 
@@ -172,5 +167,5 @@ def _definite_banded_driver(
     result: Any, d: Any, ab: Any, b: Any, lower: Any = False, *args: Any, **options: Any
 ) -> Any:
     _, x, info = result
-    half, change, db = _cast(x, ab, d(ab), d(b))
+    half, change, db = converted(x, ab, d(ab), d(b))
     return factors_only(1, unless_failed(info, _change_with_half(half, change, lower, x, db)))

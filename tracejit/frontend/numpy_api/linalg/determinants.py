@@ -104,7 +104,7 @@ def _adjugate_tangent(node: Node, tangents: Tangents) -> Tangents:
 
 
 @derivative_of(np.linalg.det, "scipy.linalg.det")
-def _determinant(x: Any, d: Any, a: Any, **options: Any) -> Any:
+def _determinant(x: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
     matrix = as_value(a, x.dtype)
     adjugate = Tracer.holding(Library("det", _Adjugate(), (matrix.type,), _adjugate_tangent)(matrix))
     return (adjugate.mT * d(a)).sum((-2, -1))

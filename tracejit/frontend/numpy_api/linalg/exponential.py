@@ -10,7 +10,7 @@ import numpy as np
 
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.library.linalg import each_matrix
-from tracejit.frontend.numpy_api.derivatives import held
+from tracejit.frontend.numpy_api.linalg.parts import largest_magnitude
 from tracejit.frontend.numpy_api.linalg.systems import LinearStep
 from tracejit.frontend.operands import as_array
 
@@ -41,8 +41,7 @@ class _Frechet(LinearStep):
         if da is None:
             return self(a, de)
         # A large e would cost the exponential more squarings, and so accuracy.
-        largest = held(abs(e).max((-2, -1), keepdims=True, initial=0))
-        scale = np.where(largest > 0, largest, 1)
+        scale = largest_magnitude(e)
         change = _blocks(da, np.zeros_like(e) if de is None else de / scale)
         return self(_blocks(a, e / scale), change)[..., :size, size:] * scale
 

@@ -41,7 +41,7 @@ def _scipy_cholesky(result: Any, d: Any, a: Any, lower: Any = False, *args: Any,
     What `cho_factor` leaves in the other triangle is unspecified.
     """
     require_fixed(lower=lower)
-    return _cholesky(result[0] if type(result) is tuple else result, d(a), lower)
+    return _cholesky(result if type(result) is Tracer else result[0], d(a), lower)
 
 
 def _qr(a: Any, da: Any, q: Any, r: Any) -> tuple[Any, Any]:
@@ -129,6 +129,9 @@ def _lu_factor(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
 @derivative_of("scipy.linalg.lu")
 def _scipy_lu(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
     *p, lower, upper = result
+    if not upper.size:
+        d.ignore(a)
+        return None
     if not p:
         matrix = as_array(a).read()
         rows = Tracer.holding(Library("lu", _LuRows(), (ArrayType(matrix.shape[:-1], INT64),))(matrix))

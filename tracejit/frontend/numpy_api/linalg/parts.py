@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.numpy_api.derivatives import gathered
+from tracejit.frontend.numpy_api.derivatives import gathered, held
 from tracejit.frontend.numpy_api.matrices import counting, eye, tri
 from tracejit.frontend.operands import as_array
 from tracejit.ir import ops
@@ -41,6 +41,12 @@ def mirrored(a: Any, lower: Any) -> Any:
     """Return the Hermitian matrix that one triangle stands for."""
     half = triangle(a, lower)
     return with_diagonal(half + adjoint(half), a.real)
+
+
+def largest_magnitude(a: Any) -> Any:
+    """Return a constant to divide each matrix by: the largest magnitude in it, or 1 if that is zero."""
+    largest = held(abs(a).max((-2, -1), keepdims=True, initial=0))
+    return np.where(largest > 0, largest, 1)
 
 
 def reordered(a: Any, order: Any) -> Any:

@@ -13,7 +13,7 @@ from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.linalg import singular_triples
 from tracejit.frontend.library.steps import call_step
 from tracejit.frontend.library.tangents import NoDerivative, require_fixed, require_options
-from tracejit.frontend.numpy_api.linalg.parts import adjoint, mirrored
+from tracejit.frontend.numpy_api.linalg.parts import adjoint, largest_magnitude, mirrored
 from tracejit.frontend.numpy_api.linalg.spectra import singular_change
 from tracejit.frontend.numpy_api.linalg.systems import System
 from tracejit.frontend.numpy_api.matrices import counting
@@ -64,15 +64,17 @@ def _change_of_inverse(a: Any, da: Any, x: Any, is_truncated: bool) -> Any:
     """Return the tangent of the pseudoinverse x. Unless it `is_truncated`, only zeros were cut off."""
     if a.shape[-2] < a.shape[-1]:  # so that no product is square in the longer side
         return _change_of_inverse(a.mT, da.mT, x.mT, is_truncated).mT
-    a, da = as_array(a, x.dtype), as_array(da, x.dtype)
+    # The products below have x twice, which could leave the dtype's range.
+    scale = largest_magnitude(x)
+    a, da, x = as_array(a, x.dtype) * scale, as_array(da, x.dtype) * scale, x / scale
     da = _Truncation()(a, x, da) if is_truncated else da
     left, right = (x @ adjoint(x)) @ adjoint(da), adjoint(x @ da) @ x
-    return left + right - (left @ a + x @ da) @ x - (x @ a) @ right
+    return (left + right - (left @ a + x @ da) @ x - (x @ a) @ right) * scale
 
 
 def _change_with_cutoffs(result: Any, d: Any, a: Any, da: Any, *cutoffs: Any) -> Any:
     d.ignore(cutoffs)
-    x = result[0] if type(result) is tuple else result
+    x = result if type(result) is Tracer else result[0]
     return _change_of_inverse(a, da, x, any(cutoff is not None for cutoff in cutoffs))
 
 

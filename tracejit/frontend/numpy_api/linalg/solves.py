@@ -33,6 +33,11 @@ def factors_only(count: int, change: Any) -> tuple[Any, ...]:
     return *[NoDerivative("for the factors that it returns")] * count, change
 
 
+def converted(x: Any, *arrays: Any) -> list[Any]:
+    """Return the arguments of one of LAPACK's routines, which converts them all to the dtype of its solution x."""
+    return [as_array(array if x.dtype.kind == "c" else as_array(array).real, x.dtype) for array in arrays]
+
+
 def unless_failed(info: Any, change: Any) -> Any:
     """Return the tangent of a solution, or NaN if the solver's status code says that it is none."""
     return change * np.where(info == 0, 1, np.nan).astype(change.real.dtype)
@@ -52,6 +57,8 @@ def _solve(x: Any, d: Any, a: Any, b: Any) -> Any:
 
 @derivative_of("scipy.linalg.solve")
 def _scipy_solve(x: Any, d: Any, a: Any, b: Any, lower: Any = False, *args: Any, **options: Any) -> Any:
+    if as_array(a).size == 1:  # SciPy then divides, whatever the shapes
+        return (d(b).reshape(x.shape) - d(a).reshape(()) * x) / as_array(a).reshape(())
     given = dict(zip(("assume_a", "transposed"), args[3:]), **options)
     require_fixed(transposed=(transposed := given.get("transposed")))
     matrix, change = (part.mT if transposed else part for part in _structured(given.get("assume_a"), lower, a, d(a)))
@@ -60,12 +67,16 @@ def _scipy_solve(x: Any, d: Any, a: Any, b: Any, lower: Any = False, *args: Any,
 
 @derivative_of("scipy.linalg.lapack.?gesv")
 def _general_driver(result: Any, d: Any, a: Any, b: Any, *args: Any, **options: Any) -> Any:
-    return factors_only(2, unless_failed(result[3], _solve(result[2], d, a, b)))
+    *_, x, info = result
+    matrix, change, db = converted(x, a, d(a), d(b))
+    return factors_only(2, unless_failed(info, General().change_of_solution(matrix, change, x, db)))
 
 
 @derivative_of("scipy.linalg.lapack.?posv")
 def _definite_driver(result: Any, d: Any, a: Any, b: Any, lower: Any = False, *args: Any, **options: Any) -> Any:
-    return factors_only(1, unless_failed(result[2], _scipy_solve(result[1], d, a, b, lower, assume_a="pos")))
+    _, x, info = result
+    matrix, change, db = converted(x, mirrored(as_array(a), lower), mirrored(d(a), lower), d(b))
+    return factors_only(1, unless_failed(info, General().change_of_solution(matrix, change, x, db)))
 
 
 @derivative_of(np.linalg.inv, "scipy.linalg.inv")
@@ -109,8 +120,8 @@ def _change_through_factors(units: tuple[bool, bool], factors: Any, changes: Any
 
 
 @derivative_of("scipy.linalg.cho_solve")
-def _cholesky_solve(x: Any, d: Any, factored: Any, b: Any, *args: Any, **options: Any) -> Any:
-    c, lower = factored
+def _cholesky_solve(x: Any, d: Any, c_and_lower: Any, b: Any, *args: Any, **options: Any) -> Any:
+    c, lower = c_and_lower[0], as_array(c_and_lower[1]).ravel()[0]  # SciPy reads only the first flag of a stack
     factor, change = (np.where(lower, part, adjoint(part)) for part in (as_array(c), d(c)))
     columns, sides = (y[..., None] if d(b).ndim == 1 else y for y in (x, d(b)))
     factors, changes = (factor, adjoint(factor)), (change, adjoint(change))
@@ -118,8 +129,8 @@ def _cholesky_solve(x: Any, d: Any, factored: Any, b: Any, *args: Any, **options
 
 
 @derivative_of("scipy.linalg.lu_solve")
-def _lu_solve(x: Any, d: Any, factored: Any, b: Any, trans: Any = 0, *args: Any, **options: Any) -> Any:
-    lu, pivots = factored
+def _lu_solve(x: Any, d: Any, lu_and_piv: Any, b: Any, trans: Any = 0, *args: Any, **options: Any) -> Any:
+    lu, pivots = lu_and_piv
     factors, changes = ([part] * 2 for part in _turned(trans, as_array(lu), d(lu)))
     columns, sides = (y[..., None] if d(b).ndim == 1 else y for y in (x, d(b)))
     order, inverse = row_orders(as_array(pivots), columns.shape[-2])

@@ -26,6 +26,7 @@ from tracejit.frontend.numpy_api.sparse.expressions import (
     Kronecker,
     SparseArgument,
     Sum,
+    added,
     added_at,
     diagonal_matrix,
     mapped,
@@ -68,12 +69,6 @@ def _identity(size: int) -> Entries:
     return diagonal_matrix(as_array(np.ones(size, np.float32)))
 
 
-def _total(shape: Extents, terms: Sequence[Expression]) -> Expression:
-    """Return a sum as a balanced tree."""
-    half = len(terms) // 2
-    return Sum(shape, _total(shape, terms[:half]), _total(shape, terms[half:])) if half else terms[0]
-
-
 @assembles("tocsr", "tocsc", "tocoo", "todia", "tobsr", "asformat", "copy", "astype")
 def _converted(shape: Extents, a: Expression, *args: Any, **options: Any) -> Expression:
     return a
@@ -92,12 +87,12 @@ def _diagonals(extents: Extents, /, diagonals: Any, offsets: Any = 0, *args: Any
     places = constant_option("offsets", offsets)
     if not np.ndim(places):
         places, diagonals = [places], diagonals if shape_of(diagonals[0]) else [diagonals]
-    terms = []
+    terms: list[Expression] = []
     for number, offset in enumerate(map(int, places)):
         length = min(extents[0] + offset, extents[1] - offset, *extents)
         values = np.broadcast_to(np.atleast_1d(as_array(diagonals[number]))[:length], (length,)).copy()
         terms.append(Entries(extents, counting(length) + max(-offset, 0), counting(length) + max(offset, 0), values))
-    return _total(extents, terms)
+    return reduce(added, terms)
 
 
 @assembles("spdiags")
@@ -124,7 +119,7 @@ def _negated(shape: Extents, a: Any) -> Any:
 def _added(shape: Extents, a: Any, b: Any) -> Any:
     a, b = (a, b) if isinstance(a, Expression) else (b, a)
     if isinstance(b, Expression):
-        return Sum(shape, a, b)
+        return added(a, b)
     return _dense(shape, a) + b if shape_of(b) else a  # the only number that can be added is zero
 
 
@@ -168,9 +163,9 @@ def matrix_product(shape: Any, a: Any, b: Any) -> Any:
 
 
 @assembles("matrix_power")
-def _power(shape: Extents, a: Expression, power: Any) -> Expression:
+def _power(shape: Extents, A: Expression, power: Any) -> Expression:
     count = int(constant_option("power", power))
-    return reduce(product, [a] * count) if count else _identity(shape[0])
+    return reduce(product, [A] * count) if count else _identity(shape[0])
 
 
 @assembles("kron")
@@ -199,7 +194,7 @@ def of_blocks(shape: Extents, blocks: Any, *args: Any, **options: Any) -> Expres
     given = {(i, j): as_expression(x) for i, row in enumerate(blocks) for j, x in enumerate(row) if x is not None}
     extents = [{place[axis]: a.shape[axis] for place, a in given.items()} for axis in (0, 1)]
     rows, columns = ([0, *accumulate(each.get(n, 0) for n in range(max(each)))] for each in extents)
-    return _total(shape, [_placed(shape, a, rows[i], columns[j]) for (i, j), a in given.items()])
+    return reduce(added, [_placed(shape, a, rows[i], columns[j]) for (i, j), a in given.items()])
 
 
 assembles("hstack")(lambda shape, blocks, *args, **options: of_blocks(shape, [blocks]))
@@ -238,6 +233,8 @@ def _dense(shape: Extents, a: Expression, order: Any = None, out: Any = None) ->
     try:
         entries = a.entries()
     except NoDerivative:
+        if a.shape[0] < a.shape[1]:  # so that nothing is square in the longer side
+            return a.transposed().times(eye(a.shape[0], dtype=np.float32)).T
         return a.times(eye(a.shape[1], dtype=np.float32))
     return added_at(a.shape, entries.values, entries.rows, entries.columns)
 

@@ -176,6 +176,20 @@ def diagonal_matrix(values: Any) -> Entries:
     return Entries((values.shape[0],) * 2, counting(values.shape[0]), counting(values.shape[0]), values)
 
 
+def added(left: Expression, right: Expression) -> Expression:
+    """Return a sum. The tree stays shallow however many terms are added one by one."""
+    if term_count(left) < term_count(right):
+        left, right = right, left
+    if type(left) is Sum and term_count(left.right) + term_count(right) <= term_count(left.left):
+        return left._replace(right=added(left.right, right))
+    return Sum(left.shape, left, right)
+
+
+def term_count(a: Expression) -> int:
+    """Return the number of leaves. One that is used twice counts twice, since it is multiplied twice."""
+    return 1 if isinstance(a, Leaf) else term_count(a.left) + term_count(a.right)
+
+
 def product(left: Expression, right: Expression) -> Expression:
     return Composition((left.shape[0], right.shape[1]), left, right)
 

@@ -19,7 +19,7 @@ from tracejit.frontend.library.extents import without_sizes
 from tracejit.frontend.library.patterns import FixedPart, Instance, Leaf, ValuePattern, pattern_of
 from tracejit.frontend.library.steps import SparseStandIn
 from tracejit.frontend.library.tangents import NoDerivative, require_options
-from tracejit.frontend.numpy_api.derivatives import call_with_tangent, constant_option
+from tracejit.frontend.numpy_api.derivatives import call_with_tangent, constant_option, held
 from tracejit.frontend.numpy_api.linalg.solves import unless_failed
 from tracejit.frontend.numpy_api.linalg.systems import System
 from tracejit.frontend.numpy_api.sparse.assembly import as_expression, of_blocks
@@ -53,6 +53,10 @@ def _direct(a: Any, b: np.ndarray, permc_spec: Any = None) -> np.ndarray:
 
 
 def _substituted(a: Any, b: np.ndarray, lower: bool, unit_diagonal: bool) -> np.ndarray:
+    """Return the solutions by substitution, or NaN unless the matrix is triangular: SciPy reads the other part too."""
+    entries = a.tocoo()
+    if entries.data[entries.col > entries.row if lower else entries.col < entries.row].any():
+        return np.full_like(b, np.nan)
     try:
         return sys.modules["scipy.sparse.linalg"].spsolve_triangular(a.tocsr(), b, lower, unit_diagonal=unit_diagonal)
     except np.linalg.LinAlgError:
@@ -167,6 +171,7 @@ def _solution(x: Any, info: Any, method: Any, matrix: Any, expression: Expressio
     def describe(item: Any) -> ValuePattern:
         if issubclass(type(item), SparseStandIn):
             kind, attributes = type(item).parts(item)
+            attributes = attributes | {"data": held(attributes["data"])}  # the tangent follows the expression
             return Instance(kind, pattern_of(attributes, describe), None)  # type: ignore[arg-type]
         if type(item) is not Tracer:
             return FixedPart.of(item)

@@ -5,12 +5,31 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tracejit.frontend.core.trace import current_trace
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api.derivatives import call_with_tangent
 from tracejit.frontend.operands import as_array
+from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import current_builder
 from tracejit.ir.ops.library import UnknownTangent, no_derivative
+
+_MOST_VISITS = 512
+
+
+def are_constant(arrays: Sequence[Any]) -> bool:
+    """Return whether a short search shows that these tracers depend on nothing that is being differentiated."""
+    pending, seen = [as_array(x).read() for x in arrays], {value for value, _ in current_trace().inputs.values()}
+    for _ in range(_MOST_VISITS):
+        if not pending:
+            return True
+        if (value := pending.pop()) in seen or value.known or not is_inexact(value.dtype):
+            continue
+        if value.op is None or type(value.op) is ops.Independent:  # what a loop carries may turn out to vary
+            return False
+        seen.add(value)
+        pending += value.operands
+    return False
 
 
 def _first(*operands: Any) -> list[Any]:
