@@ -1,6 +1,7 @@
 """Sparse products as kernels, and what the table's rows do not show of the derivatives of sparse matrices."""
 
 import pickle
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -241,6 +242,11 @@ def test_a_method_that_breaks_down_on_the_cotangent_still_gives_the_gradient(nam
         (lambda a: a.multiply(a) @ np.ones(4), "`multiply` has no derivative for two sparse matrices"),
         (lambda a: (a + a).power(2).toarray(), "`power` has no derivative"),
         (lambda a: a[2] @ np.ones(4), "`matmul` has no derivative for a sparse array with other than two axes"),
+        (lambda a: solvers.tfqmr(a, np.ones(4), M=np.eye(4))[0], "`tfqmr` has no derivative with `M`"),
+        (
+            lambda a: reduce(lambda b, _: b + b, range(13), a),
+            "`add` has no derivative for a matrix that takes more than 4,096 terms",
+        ),
         (lambda a: solvers.lsqr(a + a, np.ones(4), x0=np.ones(4))[0], "`lsqr` has no derivative with `x0`"),
     ],
 )

@@ -231,6 +231,8 @@ def _krylov(name: str, result: Any, A: Any, b: Any, x0: Any = None, **options: A
         expression = Sum(expression.shape, expression, diagonal_matrix(np.broadcast_to(-shift, x.shape)))
     kept = {key: constant_option(key, options[key]) for key in _LENGTHS if key in options}
     if (preconditioner := options.get("M")) is not None:
+        if name == "tfqmr":  # which then reports success for what is no solution
+            raise NoDerivative("with `M`")
         kept["M"] = _as_operand(preconditioner)[0]
     return _solution(x, info, _iterated, matrix, expression, b, name=name, rtol=rtol, shift=shift, **kept), info
 
