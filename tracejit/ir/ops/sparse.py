@@ -182,7 +182,7 @@ def lags_behind_scipy(node: Node) -> bool:
     entries, columns = value_of(node.inputs[2].shape[0]), value_of(node.outputs[0].shape[1])
     if node.outputs[0].dtype.kind == "c":
         return node.op.transposed or entries * columns < _MANY_ENTRIES
-    return node.op.transposed and columns == 1 and entries >= _MANY_ENTRIES
+    return node.op.transposed and entries >= _MANY_ENTRIES * min(columns, 4)  # wide rows gain until memory limits
 
 
 def _add_term(result: Value, factor: Value, x: Value, *positions: Value) -> list[Value]:
