@@ -6,6 +6,7 @@ import datetime
 import gc
 import importlib
 import pickle
+import types
 import weakref
 
 import numba
@@ -355,6 +356,21 @@ def reads_a_list(w, recorder, data):
     return w.sum() * len(items)
 
 
+def reads_a_namespace(w, recorder, data):
+    recorder.run(setattr, box := types.SimpleNamespace(scale=1), "scale", 2)
+    return w.sum() * box.scale
+
+
+def reads_a_matrix(w, recorder, data):
+    recorder.run(lambda matrix: matrix.setdiag(1, 1), matrix := sparse.diags_array(data["x"]).tocsr())
+    return w @ (matrix @ GRID)
+
+
+def reads_a_shape(w, recorder, data):
+    recorder.run(lambda x: x.resize(2, 2), x := data["x"] + 1)
+    return w.sum() * len(x)
+
+
 def reads_an_array(w, recorder, data):
     recorder.run(lambda box: box["x"].fill(data["x"][0] + 1), data)
     return w @ data["x"]
@@ -402,11 +418,11 @@ def reads_an_old_attribute(w, recorder, data):
     return w @ before
 
 
-UNSEEN = [reads_a_global, reads_a_local, reads_a_list, reads_an_array, writes_before, stores_before]
+UNSEEN = [reads_a_global, reads_a_local, reads_a_list, reads_a_namespace, reads_an_array, writes_before, stores_before]
 UNSEEN += [writes_to_what_is_kept, rebinds_what_is_kept, reads_what_is_kept, writes_to_an_attribute]
 
 
-@pytest.mark.parametrize("function", [*UNSEEN, reads_an_old_attribute])
+@pytest.mark.parametrize("function", [*UNSEEN, reads_an_old_attribute, reads_a_matrix, reads_a_shape])
 def test_a_change_that_one_side_would_miss_is_refused(function):
     compiled = grad(function)
     with pytest.raises(TraceError, match=r"would not see the change|shares memory"):
@@ -565,6 +581,15 @@ def test_a_sparse_matrix_from_a_library_multiplies_a_differentiated_value():
     for text in "abdda", "ccbad", "bcadbba":
         labels = np.array([*text])[:, None]
         assert_allclose(compiled(GRID, labels), differences(lambda w: loss(w, labels), GRID), rtol=1e-6, atol=1e-9)  # noqa: B023
+
+
+def test_a_library_may_tidy_a_matrix():
+    def loss(w, x):
+        factor = sparse.diags_array([x, x[1:]], offsets=[0, 1], format="csc")
+        Recorder().run(lambda matrix: matrix.prune(), matrix := factor @ factor)
+        return w @ splu(matrix).solve(x) + w @ (matrix @ w)
+
+    check_gradient(loss, GRID)
 
 
 def test_only_the_installed_package_that_fails_is_opaque(tmp_path, monkeypatch):

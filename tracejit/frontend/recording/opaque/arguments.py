@@ -82,7 +82,7 @@ class OpaqueArguments(Results):
             return f"{constant(made_instance)}({constant(kind)}, {attributes}, None)"
         if issubclass(kind, SparseStandIn):
             real, parts = kind.parts(x)
-            return f"{constant(made_instance)}({constant(real)}, {self.spell(dict(parts))}, None)"
+            return self._define(x, f"{constant(made_instance)}({constant(real)}, {self.spell(dict(parts))}, None)")
         if is_poison(x) and not is_list_stand_in(x):
             trip(x)
         if kind is functools.partial and x.func is run_operation:

@@ -28,12 +28,11 @@ from tracejit.frontend.library.patterns import Leaf
 from tracejit.frontend.library.trials import MOST_RESULTS, is_operand
 from tracejit.frontend.recording.opaque.stores import PossibleStores, StoreDetector, can_hold
 from tracejit.frontend.recording.opaque.watching import (
+    CopyState,
     Reachable,
     Watch,
     compiled,
-    is_same,
     owner_of,
-    state_of,
 )
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.ops.library import Routine
@@ -146,8 +145,7 @@ class StepOutcome:
 class _Mirror:
     """A real object of which traced code holds a copy, under one or more names."""
 
-    real: Any
-    state: Any
+    snapshot: CopyState
     names: list[Hashable] = field(default_factory=list)
 
 
@@ -194,7 +192,7 @@ class OpaqueCall:
     def _add_mirror(self, name: Hashable, real: Any) -> None:
         view = (real.ctypes.data, real.shape, real.strides) if type(real) is np.ndarray else None
         mirrors = self._mirrors.setdefault(id(owner_of(real)), {})
-        (mirrors.get(view) or mirrors.setdefault(view, _Mirror(real, state_of(real)))).names.append(name)
+        (mirrors.get(view) or mirrors.setdefault(view, _Mirror(CopyState(real)))).names.append(name)
 
     def sees_stale(self, reachable: Reachable, more: frozenset[Hashable] = frozenset()) -> bool:
         """Return whether these objects hold a copy of something that traced code has changed since."""
@@ -216,24 +214,26 @@ class OpaqueCall:
             return StepOutcome(request, refusal=TraceError(_UNSEEN.format(request.name), request.source))
         own, mirrors = [*arrays, *made], self._mirrors_in(reachable)
         outcome.own = own
-        states, observed = [*map(state_of, own)], self._watch.observe(namespace, scope, reachable)
+        snapshots, observed = [*map(CopyState, own)], self._watch.observe(namespace, scope, reachable)
         detector = StoreDetector(reachable, own, "out" in kwargs) if request.is_differentiated else None
 
         result = _call(filtered(function, request.filters), args, kwargs, outcome)
 
         facts = outcome.facts
         outcome.result = outcome.result or outcome.open(result, [*arrays, *given])
-        changed = {n for n, x in enumerate(own) if not is_same(states[n], state_of(x))}
+        if any(snapshot.is_reshaped() for snapshot in (*snapshots, *[mirror.snapshot for mirror in mirrors])):
+            return StepOutcome(request, refusal=TraceError(CHANGED.format(request.name, "a shape"), request.source))
+        changed = {n for n, snapshot in enumerate(snapshots) if snapshot.has_changed()}
         changed -= {n for n in lent if not arrays[n].flags.writeable}  # by another name, which the watch will see
         written = changed | (_presumed_writes(outcome, detector) if detector else set())
         outcome.written = {n: x.copy() for n, x in enumerate(arrays) if n in written}
         for n in changed & lent:  # kernels have yet to read the old contents, and the program stores the new
-            arrays[n][...] = np.frombuffer(states[n], arrays[n].dtype).reshape(arrays[n].shape)
+            snapshots[n].restore()
         facts.update((Fact.WRITES, n) for n in written)
         for mirror in mirrors:
-            if not is_same(mirror.state, state := state_of(mirror.real)):
+            if mirror.snapshot.has_changed():
                 facts.update((Fact.OUTDATES, name) for name in mirror.names)
-                mirror.state = state
+                mirror.snapshot = CopyState(mirror.snapshot.real)
                 mirror.names = [name for name in mirror.names if name[1] is Fact.KEEPS]  # type: ignore[index]
         if own or outcome.arrays:
             objects = [x for x in outcome.objects if not any(x is array for array in arrays)]

@@ -204,6 +204,8 @@ class OpaqueSteps(OpaqueCapture):
         return stale
 
     def _state_of(self, x: Any) -> Any:
+        if issubclass(type(x), SparseStandIn):  # which cannot be changed, but for its arrays
+            return []
         return [self.contents_of(x.storage), x.storage in self._outdated] if type(x) is Tracer else state_of(x)
 
     def real_array(self, storage: Storage) -> str | None:
@@ -347,7 +349,9 @@ class OpaqueSteps(OpaqueCapture):
         elif type(x) is CellType and type(read_slot(x, "cell_contents")) in (int, float, Number):
             x.cell_contents = Poison(None, CHANGED.format(request.name, "a variable"), is_opaque=False)
         elif x is not None:
-            what = "a variable" if type(x) is CellType else "an array" if storage is not x else f"a {type(x).__name__}"
+            what = (
+                "a variable" if type(x) is CellType else "an array" if storage is not x else f"a {x.__class__.__name__}"
+            )
             refuse(CHANGED.format(request.name, what))
 
     def _as_traced(self, error: Exception) -> Exception:

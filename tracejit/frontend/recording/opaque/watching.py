@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import operator
 import sys
@@ -9,11 +10,12 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit import tree
 from tracejit.errors import installed_package, is_library
 from tracejit.frontend.capture.containers import snapshot_of
 from tracejit.frontend.capture.holders import read_slot
@@ -61,12 +63,42 @@ def parts_of(x: Any) -> list[Any]:
 
 
 def state_of(x: Any) -> Any:
-    """Return an array's bytes, or the parts of anything else. `is_same` compares two states."""
-    return np.asarray(x).tobytes() if issubclass(type(x), np.ndarray) else parts_of(x)
+    """Return an array's bytes, or the parts and attributes of anything else. `is_same` compares two states."""
+    if issubclass(type(x), np.ndarray):
+        return np.asarray(x).tobytes()
+    tables = [read_slot(x, "__dict__"), x.keywords if type(x) is partial else None]
+    return [part for each in (x, *[table for table in tables if type(table) is dict]) for part in parts_of(each)]
 
 
 def is_same(old: Any, new: Any) -> bool:
     return old == new if type(old) is bytes else len(old) == len(new) and all(map(operator.is_, old, new))
+
+
+class CopyState:
+    """The state of an object of which traced code holds a copy, or of an array."""
+
+    def __init__(self, real: Any) -> None:
+        self.real, self._state = real, state_of(real)
+        self._outline: Any = (
+            copy.copy(real) if tree.is_sparse(real) else real.view() if type(real) is np.ndarray else None
+        )
+
+    def has_changed(self) -> bool:
+        real, old = self.real, self._outline
+        if self.is_reshaped():
+            return True
+        if is_same(self._state, state_of(real)):
+            return False
+        # SciPy tidies the matrices that it is given. What it writes in place is a change to their arrays.
+        return not tree.is_sparse(real) or (old.copy() != real.copy()).nnz > 0
+
+    def is_reshaped(self) -> bool:
+        old = self._outline
+        return old is not None and (old.shape, old.dtype) != (self.real.shape, self.real.dtype)
+
+    def restore(self) -> None:
+        """Put back an array's contents."""
+        self.real[...] = np.frombuffer(self._state, self.real.dtype).reshape(self.real.shape)
 
 
 def owner_of(x: Any) -> Any:
