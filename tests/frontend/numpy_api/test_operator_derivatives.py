@@ -212,4 +212,4 @@ def test_a_refusal_names_the_option_or_dtype(function, words):
 
 def test_a_generalised_normal_that_is_normal_has_its_curvature_at_the_centre():
     with interpreting():
-        assert tracejit.hessian(lambda x: stats.gennorm.logpdf(x, 2.0))(0.0) == -2
+        assert hessian(lambda x: stats.gennorm.logpdf(x, 2.0))(0.0) == -2
