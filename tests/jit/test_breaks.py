@@ -174,6 +174,22 @@ def test_what_is_evaluated_before_a_step_is_not_changed_by_it():
     compare(function, *vectors(3, 3))
 
 
+def test_a_callback_runs_on_every_call_even_if_the_other_arguments_are_constant(capsys):
+    def function(x, k):
+        def integrand(t):
+            print(x[0])
+            return t * k
+
+        table = np.fromfunction(lambda i: print(x[1]) or i, (3,))
+        return x * integrate.fixed_quad(integrand, 0, 1, n=2)[0] + table
+
+    compiled, outcomes = strict(function), []
+    for run in (function, compiled):
+        outcomes.append(([run(np.arange(3.0) + k, k / 2) for k in range(4)], capsys.readouterr().out))
+    assert_same(*outcomes)
+    assert compiled.cache_info().misses == 1
+
+
 def test_a_callee_is_looked_up_before_its_arguments():
     def function(x):
         box = types.SimpleNamespace(f=np.sin)

@@ -16,11 +16,12 @@ from tracejit.frontend.core.opaque import has_opaque, opaque_call
 from tracejit.frontend.core.overlap import may_overlap
 from tracejit.frontend.core.poison import contents_of, is_list_stand_in
 from tracejit.frontend.core.registry import Registry
-from tracejit.frontend.core.trace import Trace, current_trace, refuse, refuse_opaque, run_operation
+from tracejit.frontend.core.trace import Trace, called_back, current_trace, refuse, refuse_opaque, run_operation
 from tracejit.frontend.core.tracer import Origin, Tracer
 from tracejit.frontend.library.known import impure_methods
-from tracejit.frontend.library.steps import SparseStandIn, call_step, without_drawing
-from tracejit.frontend.library.trials import is_compressed
+from tracejit.frontend.library.purity import module_of
+from tracejit.frontend.library.steps import SparseStandIn, call_step, is_callback, without_drawing
+from tracejit.frontend.library.trials import ADVICE, is_compressed
 from tracejit.frontend.operands import from_array, specimen, traced_within
 from tracejit.frontend.records import RecordArray, adopted_records, has_separate_fields
 from tracejit.frontend.scalars import choices
@@ -252,6 +253,11 @@ def call_now(name: str, function: Callable[..., Any], args: tuple, kwargs: dict)
         return array
 
     call = partial(function, *map(real, args), **{key: real(value) for key, value in kwargs.items()})
+    if any(map(is_callback, (*args, *kwargs.values()))):
+        # SciPy may call back very often, and would need the value of whatever the callback reads.
+        if module_of(function).startswith("scipy") and not current_trace().options.calls_opaque:
+            refuse_opaque(f"`{name}` cannot be compiled with a function to call back. {ADVICE}")
+        call = partial(called_back, call)
     result = without_drawing(name, function, call)
     for tracer, array in passed:
         if tracer is not None and array.tobytes() != tracer.concrete(name).tobytes():

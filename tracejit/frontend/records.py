@@ -140,7 +140,9 @@ class RecordArray(Poison):
 
     def __getitem__(self, key: Any) -> Any:
         part = run_operation("index", _part, self, key)
-        return part[()] if contents_of(self).is_scalar and type(part) is Tracer and not part.ndim else part
+        if type(part) is not Tracer:
+            return part
+        return part[() if contents_of(self).is_scalar and not part.ndim else ...]  # a new object each time, as in NumPy
 
     def __setitem__(self, key: Any, value: Any) -> None:
         run_operation("assign", _assign, self, key, value)

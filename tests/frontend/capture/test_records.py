@@ -362,3 +362,8 @@ def test_a_derivative_refuses_any_other_use(use):
 def test_mistakes_are_numpys_errors(use, error):
     with interpreting(), pytest.raises(error):
         tracejit.grad(lambda x, p: (use(p), x)[1])(1.0, table(DTYPES["packed"], 3))
+
+
+def test_each_subscript_gives_a_new_view():
+    table = np.ones(3, [("mass", float), ("speed", float)])
+    assert strict(lambda table: table["mass"] is table["mass"])(table) is False

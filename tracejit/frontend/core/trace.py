@@ -411,6 +411,16 @@ def run_operation(name: str, function: Callable[..., Any], *args: Any, **kwargs:
         trace.depth = 0
 
 
+def called_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that is, or that calls back, the user's. Its operations are the user's own, with their lines."""
+    trace = current_trace()
+    depth, trace.depth = trace.depth, 0
+    try:
+        return function(*args, **kwargs)
+    finally:
+        trace.depth = depth
+
+
 def operation(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def marked(*args: Any, **kwargs: Any) -> Any:

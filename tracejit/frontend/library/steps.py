@@ -161,6 +161,11 @@ def _is_kept(function: Callable[..., Any], args: tuple, kwargs: dict, number: Nu
     return type(size_of(number)) is Size
 
 
+def is_callback(x: Any) -> bool:
+    """Return whether an argument is a function that a library could call, and that may be the user's."""
+    return callable(x) and type(x) not in (type, np.ufunc, Replacement) and not issubclass(type(x), SparseStandIn)
+
+
 def without_drawing(name: str, function: Callable[..., Any], run: Callable[[], Any]) -> Any:
     """Run a call, and refuse it if it draws random numbers.
 

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.registry import Registry
-from tracejit.frontend.core.trace import current_trace, operation, refuse
+from tracejit.frontend.core.trace import called_back, current_trace, operation, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api import creation, indexing, masks, shapes
 from tracejit.frontend.numpy_api.matrices import broadcast_arrays, counting
@@ -253,28 +253,15 @@ def ndenumerate(arr: Any) -> Iterator[tuple[tuple[int, ...], Any]]:
     return ((position, a[position]) for position in np.ndindex(a.shape))
 
 
-def _called_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Wrap a function of the user's that NumPy calls back.
-
-    The operations of the user's function are the user's own, with their own lines.
-    """
-    trace = current_trace()
-    depth, trace.depth = trace.depth, 0
-    try:
-        return function(*args, **kwargs)
-    finally:
-        trace.depth = depth
-
-
 @implements(np.apply_along_axis)
 def apply_along_axis(func1d: Callable[..., Any], axis: Any, arr: Any, *args: Any, **kwargs: Any) -> Any:
     a = as_array(arr)
     axis = normalize_axis_index(operator.index(axis), a.ndim)
     lines, results = np.moveaxis(a, axis, -1), None
     for position in np.ndindex(lines.shape[:-1]):
-        result = _called_back(lambda key: as_array(func1d(lines[key], *args, **kwargs)), (*position, ...))
+        result = called_back(lambda key: as_array(func1d(lines[key], *args, **kwargs)), (*position, ...))
         results = creation.full(lines.shape[:-1] + result.shape, 0, result.dtype) if results is None else results
-        _called_back(operator.setitem, results, position, result)
+        called_back(operator.setitem, results, position, result)
     if results is None:
         raise ValueError("Cannot apply_along_axis when any iteration dimensions are 0")
     return np.moveaxis(results, range(a.ndim - 1, results.ndim), range(axis, axis + results.ndim - a.ndim + 1))
@@ -304,7 +291,7 @@ def _piece(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """
     environment = current_trace().environment
     before, effects = environment.snapshot([function]), environment.effect_count()
-    result = _called_back(function, *args, **kwargs)
+    result = called_back(function, *args, **kwargs)
     if effects != environment.effect_count() or not before.is_same_as(environment.snapshot([function])):
         refuse("`piecewise` cannot be compiled with a function that has effects. Select with np.where.")
     return result

@@ -29,8 +29,7 @@ from tracejit.frontend.effects.journal import opaque_calls
 from tracejit.frontend.library import purity, shapes
 from tracejit.frontend.library.extents import own_formulas
 from tracejit.frontend.library.patterns import FixedPart, Leaf, NestedPart, pattern_of, with_leaves
-from tracejit.frontend.library.replacement import Replacement
-from tracejit.frontend.library.steps import SparseStandIn
+from tracejit.frontend.library.steps import SparseStandIn, is_callback
 from tracejit.frontend.library.trials import Trial, is_operand, kept_strides
 from tracejit.frontend.recording.opaque import running
 from tracejit.frontend.recording.opaque.arguments import OpaqueArguments
@@ -72,10 +71,6 @@ def _tangents(node: Node, tangents: Tangents) -> Tangents:
 
 def _tuple_of(names: Any) -> str:
     return f"({''.join(f'{name}, ' for name in names)})"
-
-
-def _is_callback(x: Any) -> bool:
-    return callable(x) and type(x) not in (type, np.ufunc, Replacement) and not issubclass(type(x), SparseStandIn)
 
 
 class NeedsRehearsal(TraceError):
@@ -127,7 +122,7 @@ class OpaqueSteps(OpaqueCapture):
 
         SciPy's may call back very often, so a callback is traced only if it has a derivative to lose.
         """
-        verdict, calls_back = self.trace.verdict, any(map(_is_callback, (*args, *kwargs.values())))
+        verdict, calls_back = self.trace.verdict, any(map(is_callback, (*args, *kwargs.values())))
         if has_opaque((args, kwargs)):
             return self.call(name, function, args, kwargs)
         if calls_back and purity.module_of(function).startswith("scipy"):
