@@ -54,7 +54,7 @@ class Opaque(Poison):
             return lambda memo: opaque_call("deepcopy", copy.deepcopy, self)
         if name.startswith("__") and not (name in caller.co_names and is_user_file(caller.co_filename)):
             # `isinstance` in this package must not take it for a list, and NumPy has to go by `__array__`.
-            return Opaque if name == "__class__" else getattr(real if name in _DESCRIPTIVE else Opaque, name)
+            return getattr(real, name) if name in _DESCRIPTIVE else object.__getattribute__(self, name)
         if _is_method(real, name):  # which needs no step until it is called
             return Opaque(Referent(getattr(real, name), f"{spelled}.{name}", mark, self))
         return opaque_call(f"{type(real).__name__}.{name}", getattr, self, name)
