@@ -1,6 +1,7 @@
 """Checks that every rank of one job runs in turn. Each prints its name once it has passed on that rank."""
 
 import dataclasses
+import itertools
 import os
 import subprocess
 import sys
@@ -298,25 +299,25 @@ def a_call_that_raises_has_made_the_collectives_before_the_error():
 
 
 @interpreted_check
-def one_rank_alone_falls_back():
+def one_rank_alone_falls_back_or_splits():
     inner = strict(lambda x: all_reduce(x + 1))
 
-    def function(x, flag):
+    def function(x, flag, splits):
         first = inner(all_reduce(x))
         if first.sum() * flag[0] > 0:
-            first = first + len(first.tobytes())
+            first = first + len(first.tobytes() if splits else os.environ["PMI_SIZE"])
         return all_reduce(first)
 
-    for signs in ([1, 1], [-1, 1, -1, 1, 1, 1, 1, -1]):
+    for splits, signs in itertools.product((False, True), ([1, 1], [-1, 1, -1, 1, 1, 1, 1, -1])):
         compiled = tracejit.compile(function)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for sign in signs:
-                given = ramp(rank()), np.array([sign if rank() == 1 else -1])
+                given = ramp(rank()), np.array([sign if rank() == 1 else -1]), splits
                 expected = function(*given)
                 with sends(3):
                     assert_same(compiled(*given), expected)
-        assert [warning.category for warning in caught] == [tracejit.FallbackWarning] * (rank() == 1)
+        assert [warning.category for warning in caught] == [tracejit.FallbackWarning] * (rank() == 1 and not splits)
 
 
 @interpreted_check
@@ -344,7 +345,7 @@ def is_true(x):
 
 @interpreted_check
 def a_refused_call_leaves_nothing_to_the_next():
-    compiled = strict(lambda x: x.tobytes() if all_reduce(x.sum()) > 0 else x)
+    compiled = strict(lambda x: os.environ["PMI_SIZE"] if all_reduce(x.sum()) > 0 else x)
     with sends(1), pytest.raises(tracejit.TraceError):
         compiled(ramp(rank()))
     with sends(1):

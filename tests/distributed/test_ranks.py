@@ -30,7 +30,12 @@ def test_a_job_that_succeeds_ends_quietly(two_ranks):
 
 
 def test_on_three_ranks():
-    names = "trees_of_every_dtype", "derivatives", "ranks_that_disagree_all_get_an_error", "one_rank_alone_falls_back"
+    names = (
+        "trees_of_every_dtype",
+        "derivatives",
+        "ranks_that_disagree_all_get_an_error",
+        "one_rank_alone_falls_back_or_splits",
+    )
     result = launch(*ON_EACH_RANK, *names, ranks=3)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("passed") == 3 * len(names)

@@ -263,8 +263,6 @@ def test_what_it_cannot_do_is_an_error(interpreted):
     with pytest.raises(tracejit.TraceError, match=r"x \+= 1.*requires grad"):
         to_torch(increment)(x)
     assert_same(x.detach().numpy(), normal(3))
-    with pytest.raises(tracejit.TraceError, match="TorchFunction"):
-        strict(lambda x: square(x))(normal(3))
     with pytest.raises(NotImplementedError, match=r"torch\.func"):
         torch.vmap(square)(torch.ones(2, 2))
     with pytest.raises(TypeError, match="takes a function"):

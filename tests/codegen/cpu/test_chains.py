@@ -21,7 +21,7 @@ from tracejit.passes.kernels.chain_limits import CpuLimits
 
 @pytest.fixture(autouse=True)
 def small_chains(monkeypatch):
-    monkeypatch.setattr(CpuLimits, "is_worth_chaining", lambda _, product, __: product.outgrows(2, product.depth, 0))
+    monkeypatch.setattr(CpuLimits, "is_worth_chaining", lambda _, product, __: product.outgrows(product.depth, 0))
     monkeypatch.setattr(CpuLimits, "is_worth_recomputing", lambda *_: True)
     monkeypatch.setattr(CpuLimits, "worth_skipping", 1)
 

@@ -350,8 +350,8 @@ def test_mistakes_about_devices(cuda):
     x = to_device(np.ones(3), cuda)
     with pytest.raises(tracejit.DeviceError, match=r"test_runtime\.py.*to_device"):
         strict(np.sin, "cpu")(x)
-    with pytest.raises(tracejit.TraceError, match="object"):
-        tracejit.compile(lambda x: x.astype(object))(x)
+    with pytest.raises(tracejit.TraceError, match=r"numpy\.load"):
+        tracejit.compile(lambda x: x * np.load("scale.npy"))(x)
     with pytest.raises(ValueError, match="'cpu' or 'cuda'"):
         to_device(x, "gpu")
     with pytest.raises(TypeError, match="freeze takes NumPy arrays"):

@@ -116,6 +116,9 @@ class Environment:
 
         The copies form cycles, which would keep the user's arrays alive until the next collection.
         """
+        for holder in self.holders:
+            if isinstance(holder, LogHolder):
+                holder.real = None
         for table in (self.holders, self.attributes, self._copies, self._originals, self._inputs):
             table.clear()
         self.identities = Identities(self.guard_function, {})

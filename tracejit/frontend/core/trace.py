@@ -96,6 +96,8 @@ class Trace:
         self.loops.captured_lists.clear()
         del self.environment
         self.first_frame = None
+        for error in filter(None, (self.verdict.refusal, *self.verdict.unavoidable)):
+            error.__traceback__ = None  # whose frames hold them, in a cycle
 
     def effect(self, kind: type[SomeEffect]) -> SomeEffect:
         """Return this trace's record of one kind of effect."""
