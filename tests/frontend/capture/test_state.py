@@ -161,3 +161,11 @@ def test_byte_swapped_arrays_keep_their_order_where_numpy_does():
 def test_an_aux_result_may_be_a_strided_argument():
     x = normal(4, 10)[:, ::5]
     assert_same(tracejit.grad(lambda x: (x.sum(), (x[1], x)), has_aux=True)(x)[1], (x[1], x))
+
+
+def test_a_class_keeps_annotations_that_stand_in_its_dictionary():
+    """`from __future__ import annotations` puts them there in every version of Python."""
+    kind = type("Settings", (), {"__annotations__": {"rate": "float"}, "rate": 2.0, "__module__": __name__})
+    members = dict(vars(kind))
+    check(lambda x: x * kind.rate, np.ones(2))
+    assert vars(kind) == members

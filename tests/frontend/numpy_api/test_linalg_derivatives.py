@@ -105,12 +105,12 @@ def test_eigenvalues_may_be_real_on_one_call_and_complex_on_the_next():
 def test_repeated_eigenvalues_spoil_only_their_own_vectors():
     def leading(a):
         values, vectors = linalg.eig(a)
-        return vectors[0, np.argmax(values)] ** 2
+        return vectors[0, np.argmax(values)].real ** 2
 
     a = np.array([[1.0, 0, 2], [0, 1, 1], [0, 0, 4]])
     with interpreting():
         assert_same(grad(lambda a: (linalg.eigvals(a) ** 2).sum().real)(a), 2 * a.T)
-        assert np.isnan(grad(lambda a: linalg.eig(a)[1][1, 0])(a)).any()
+        assert np.isnan(grad(lambda a: linalg.eig(a)[1][1, 0].real)(a)).any()
         direction = np.triu(normal(3, 3))
         assert np.sum(grad(leading)(a) * direction) == pytest.approx(slope(leading, a, direction), rel=1e-6)
 

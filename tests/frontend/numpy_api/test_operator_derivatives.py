@@ -79,7 +79,7 @@ def test_sizes_and_numbers_may_change_and_float32_stays():
 @pytest.mark.parametrize("case", TRACED, ids=str)
 def test_quadrature_and_series_are_no_library_steps(case):
     with interpreting():
-        check(case.function, *case.arguments(np.float32), looseness=1e9 if "simpson" in case.name else 10)
+        check(case.function, *case.arguments(np.float32), looseness=1e9 if case.name == "cumulative_simpson" else 10)
     assert not strict(case.function).explain(*case.arguments()).library_steps
 
 
@@ -92,6 +92,13 @@ def test_quadrature_has_scipys_types(count):
     for dtype in np.float32, np.int64:
         with interpreting():
             check(integrals, (np.arange(2 * count).reshape(-1, 2) * 3).astype(dtype), np.arange(count, dtype=dtype))
+
+
+def test_simpsons_rule_has_a_derivative_in_single_precision():
+    y, x = normal(6), np.arange(6.0) ** 1.5
+    with interpreting():
+        gradient = grad(lambda y, x: integrate.simpson(y, x=x), (0, 1))
+        assert_same(gradient(np.float32(y), np.float32(x)), tuple(map(np.float32, gradient(y, x))))
 
 
 def test_quadrature_raises_as_scipy_does():

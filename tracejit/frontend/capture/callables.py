@@ -229,6 +229,8 @@ class SealedWrapper(Wrapper):
         own = partial(object.__getattribute__, self)
         if name in ("function", "precision", "__call__"):
             return own(name)
+        if name == "__annotations__" and _HAS_LAZY_ANNOTATIONS:
+            refuse("the annotations of a compiled or cached function cannot be compiled. Read them outside it.")
         if name in own("__dict__"):
             return own("__dict__")[name]
         found = getattr(own("_real"), name) if name.startswith("__") else None
@@ -255,9 +257,6 @@ def _sealed(environment: Environment, real: Any, name: str, make_function: Calla
     copy = environment.remember(real, name, SealedWrapper(real), mutable=True, rarely_aliased=True)
     object.__setattr__(copy, "function", make_function())
     _capture_when_named(environment, real, name, copy, _CAPTURED_WHEN_NAMED)
-    if _HAS_LAZY_ANNOTATIONS:
-        message = "the annotations of a compiled or cached function cannot be compiled. Read them outside the function."
-        environment.trace.mentions.when(["__annotate__", "__annotations__"], partial(refuse, message))
     return copy
 
 

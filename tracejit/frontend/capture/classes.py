@@ -151,7 +151,10 @@ class _ClassHolder(Holder):
     def set(self, key: str, member: Any) -> None:
         """Give the clone a member, which does not count as a change."""
         type.__setattr__(self.copy, key, member)
-        self.before[key] = member
+        if key == "__annotations__":  # which Python 3.14 files under another name
+            self.before |= {name: item for name, item in vars(self.copy).items() if item is member}
+        else:
+            self.before[key] = member
 
     def begin(self) -> None:
         self.before, self._bases = self._members(), self.copy.__bases__

@@ -13,6 +13,7 @@ from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.tangents import NoDerivative
+from tracejit.frontend.numpy_api.derivatives import by_composition
 from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.numpy_api.signals.linear_operators import padded_along
 from tracejit.frontend.operands import as_array, as_operand, shape_of, specimen, traced_within
@@ -72,8 +73,13 @@ def _quotient(a: Any, b: Any) -> Any:
     return np.where(b != 0, a / b, 0)
 
 
+def _is_single(*arrays: Any) -> bool:
+    return any(x is not None and as_array(x).dtype in (np.float32, np.complex64) for x in arrays)
+
+
 @implements("scipy.integrate.simpson")
 def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: int = -1) -> Any:
+    _require(not _is_single(y, x, dx))  # whose result has another dtype in each release of SciPy
     y = _samples(y, axis, 1)
     _require(x is not None or (not shape_of(dx) and not np.iscomplexobj(specimen(dx))))
     gaps, count = None if x is None else _gaps(x, y, axis), y.shape[-1]
@@ -83,8 +89,7 @@ def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: int = -1) -> Any:
     first, middle, last = (y[..., start : start + end : 2] for start in range(3))
     if gaps is None:
         total = np.sum(first + 4.0 * middle + last, -1)
-        scaled = total * (as_operand(dx) / 3.0)
-        total, near = scaled.astype(total.dtype) if y.ndim > 1 else scaled, as_array(dx, float)
+        total, near = total * (as_operand(dx) / 3.0), as_array(dx, float)
         far = near
     else:
         gaps = as_array(gaps, float)
@@ -102,7 +107,7 @@ def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: int = -1) -> Any:
         + _quotient(near * (near + 3 * far), 6 * far) * y[..., -2]
         - _quotient(near**3, 6 * far * (near + far)) * y[..., -3]
     )
-    return (total + rest).astype(total.dtype) if y.ndim > 1 else total + rest
+    return total + rest
 
 
 def _under_parabola(near: Any, far: Any, first: Any, second: Any, third: Any) -> Any:
@@ -170,7 +175,16 @@ def romb(y: Any, dx: Any = 1.0, axis: int = -1, show: Any = False) -> Any:
     return row[-1]
 
 
-@derivative_of(*implements)
+@derivative_of("scipy.integrate.simpson")
+@by_composition
+def _simpson_in_double(result: Any, y: Any, x: Any = None, *, dx: Any = 1.0, axis: int = -1) -> Any:
+    if not _is_single(y, x, dx):
+        _left_to_scipy(result, None, y, x, dx)
+    y, x, dx = (None if a is None else as_array(a) * np.float64(1) for a in (y, x, dx))
+    return simpson(y, x, dx=dx, axis=axis)
+
+
+@derivative_of(*[name for name in implements if not str(name).endswith(".simpson")])
 def _left_to_scipy(result: Any, d: Any, *args: Any, **options: Any) -> Any:
     dtypes = sorted({str(x.dtype) for x in traced_within([args, options]) if type(x) is Tracer})
     raise NoDerivative("with `show`" if options.get("show") else f"for these arguments of {' and '.join(dtypes)}")
