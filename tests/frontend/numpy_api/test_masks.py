@@ -206,3 +206,16 @@ def test_a_selection_has_the_layout_that_decides_whether_a_reshape_is_a_view(ord
 
     with interpreting():
         check(overwrite_flat, normal(4, 4, 4).transpose(order), np.array([True, False, True, True]))
+
+
+def test_rows_that_are_looked_up_by_pairs_take_memory_for_the_chosen_pairs_alone():
+    def distances(frames, near):
+        first, second = np.nonzero(near)
+        return np.linalg.norm(frames[:, first] - frames[:, second], axis=-1).mean(axis=1)
+
+    frames, compiled = normal(20, 30, 3), strict(distances)
+    with interpreting():
+        for k in (1, 2, 3, 4):
+            check(distances, frames, np.eye(30, k=k, dtype=bool), compiled=compiled)
+    assert compiled.cache_info().misses <= 2
+    assert "20,900" not in compiled.explain(frames, np.eye(30, k=1, dtype=bool)).graph

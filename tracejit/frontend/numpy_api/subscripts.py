@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from tracejit.ir.equality import are_same
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value
 
 _ALL = slice(None)
+_WIDE = 16  # elements for each index, from which looking up the ones that were not chosen costs more than a stage
 
 
 def getitem(a: Tracer, key: Any) -> Any:
@@ -135,7 +137,16 @@ def _selected_indices(a: Tracer, items: list[Any]) -> tuple[Value, list[Any]] | 
     items = indexing.without_masks(items)
     arrays = [item for item in items if not is_basic(item)]
     found = masks.shared(arrays) if all(array.ndim <= 1 for array in arrays) else None
-    return found and (found[0], items)
+    return None if found is None or _is_wide(a, items) else (found[0], items)
+
+
+def _is_wide(a: Tracer, items: list[Any]) -> bool:
+    """Return whether each index of a subscript picks so much that the indices should be given their true length."""
+    trace, axes = current_trace(), iter(a.shape)
+    if trace.region is not None or not trace.lengths.may_define:
+        return False
+    used = [(item, next(axes)) for item in items if indexing.axes_used(item)]
+    return math.prod(extent for item, extent in used if type(item) is slice) >= _WIDE
 
 
 def _filled(items: list[Any]) -> list[Any]:
