@@ -6,9 +6,9 @@ from scipy import fft, fftpack, integrate, ndimage, signal, special, stats
 
 from tests.cases import Case, Data, positive, real, unit
 from tests.linalg_cases import in_parts
-from tracejit.frontend.numpy_api.families import CONTINUOUS
-from tracejit.frontend.numpy_api.moments import MOMENTS
 from tracejit.frontend.numpy_api.special_derivatives import SLOPES
+from tracejit.frontend.numpy_api.stats.families import CONTINUOUS
+from tracejit.frontend.numpy_api.stats.moments import MOMENTS
 
 SECTIONS = signal.butter(3, 0.3, output="sos")
 COUNTS = np.array([1, 2, 4])

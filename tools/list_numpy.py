@@ -12,12 +12,13 @@ import scipy.special
 
 import tracejit  # noqa: F401 (registers the functions)
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.numpy_api import densities, families, polynomials, special
+from tracejit.frontend.numpy_api import polynomials, special
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.methods import ARRAY_ATTRIBUTES
 from tracejit.frontend.numpy_api.reductions import COMBINES
 from tracejit.frontend.numpy_api.sparse.assembly import assembles
 from tracejit.frontend.numpy_api.sparse.solvers import solves
+from tracejit.frontend.numpy_api.stats import densities, families
 from tracejit.frontend.numpy_api.tables import DERIVATIVES, FUNCTIONS, SCIPY_FUNCTIONS
 from tracejit.frontend.numpy_api.ufuncs import UFUNCS
 

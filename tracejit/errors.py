@@ -146,9 +146,14 @@ def is_user_file(name: str) -> bool:
     return not any(f"-packages{os.sep}{package}{os.sep}" in name for package in _LIBRARY_PACKAGES)
 
 
+def package_of(module_name: object) -> str:
+    """Return the first part of a module's name. A `__module__` that is no string belongs to no package."""
+    return module_name.partition(".")[0] if type(module_name) is str else ""
+
+
 def is_library(module_name: object) -> bool:
     """Return whether a module is not the user's, by the same rule. Its code is then trusted to stay as it is."""
-    package = module_name.partition(".")[0] if type(module_name) is str else ""
+    package = package_of(module_name)
     if package in sys.stdlib_module_names:  # unless a file of the user's has taken the name
         return not is_user_file(getattr(sys.modules.get(package), "__file__", None) or "<frozen built-in>")
     return package in _LIBRARY_PACKAGES and _FOLLOWED not in str(module_name)

@@ -17,13 +17,11 @@ from tracejit.ir.expressions import TRUE, Buffer, Load, Read, Role
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import reach, volume
 from tracejit.ir.loops import Kernel
-from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
+from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, PlanStep, View
 from tracejit.ir.sizes import minimum, same, substituted
 from tracejit.ir.specialize import specialized
 
 _MOST_WRITERS = 64  # of one array, that a reader is compared with
-
-_PlanStep = Launch | LibraryCall | Loop
 
 
 class Birth(NamedTuple):
@@ -142,7 +140,7 @@ class Flow:
                 self._walk(step.body, reports, item, iterations * (step.count or 1))
             self._reasons.has_run(item, position)
 
-    def _item(self, step: _PlanStep, report: KernelReport | StepReport | None, parent: Item | None) -> Item:
+    def _item(self, step: PlanStep, report: KernelReport | StepReport | None, parent: Item | None) -> Item:
         key: tuple = parent, id(step.body if isinstance(step, Loop) else report)
         if isinstance(step, LibraryCall) and isinstance(report, StepReport) and step.source in self._reasons.looping:
             key = parent, step.source, report.operation  # whatever its shapes
@@ -154,7 +152,7 @@ class Flow:
                 parent.children.append(item)
         return item
 
-    def _touches(self, step: _PlanStep) -> list[_Touch]:
+    def _touches(self, step: PlanStep) -> list[_Touch]:
         """Return how a step uses its arguments.
 
         The reads come first.
@@ -169,7 +167,7 @@ class Flow:
             touches = [_touch_of_view(slot, view, slot >= len(step.operands)) for slot, view in views]
         return [touch for touch in touches if touch.elements]
 
-    def _run(self, item: Item, step: _PlanStep, iterations: int) -> None:
+    def _run(self, item: Item, step: PlanStep, iterations: int) -> None:
         position, arguments = len(self.order), step.arguments
         self.order.append(item)
         item.runs += 1

@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from tracejit.explain.words import Line, Names, line_of, listed
+from tracejit.frontend.core.guard_function import FIXED_PART_CHANGES, LAYOUT_CHANGES, VALUE_CHANGES
 from tracejit.frontend.recording.finishing import Recording
 from tracejit.ir.stages import all_symbols
 
-_LAYOUT, _VALUE = "the shape, dtype or layout of {} changes", "the value of {} changes"
-_FIXED = "the dtype, the layout or a constant extent of {} changes"
+_LISTED = (LAYOUT_CHANGES, VALUE_CHANGES, FIXED_PART_CHANGES)
 
 
 class Branch(NamedTuple):
@@ -66,7 +66,7 @@ def _changes(recording: Recording, names: Names) -> list[str]:
     """Guards on the identity of functions and modules, and on the structure of containers, go without saying."""
     subjects: dict[str, dict[str, bool]] = defaultdict(dict)  # whether each is an argument, which goes first
     for reason, label in recording.guard_function.conditions():
-        if label and not _is_ours(label) and (reason in (_LAYOUT, _VALUE, _FIXED) or " at " in reason):
+        if label and not _is_ours(label) and (reason in _LISTED or " at " in reason):
             subjects[reason][names.quoted(label)] = label.startswith("argument ")
     changes = [
         reason.replace("{}", listed(sorted(found, key=lambda name: not found[name]), last="or"), 1)

@@ -37,6 +37,7 @@ class _Room(NamedTuple):
 
 _ON_A_PAGE = _Room(steps=600, drawn=250, rows=200, source=2_000_000, nodes=2000)
 _IN_A_NOTEBOOK = _Room(steps=100, drawn=100, rows=40, source=300_000, nodes=300)
+_MOST_CHIPS = 30  # in one list of steps
 
 
 def page(findings: Findings, graph: Graph | None, pieces: Sequence[Fragment] = ()) -> str:
@@ -161,8 +162,9 @@ class _Sections:
             return tag(f"span.chip.{item.kind}", str(item.number), title=hint)
         return tag(f"a.chip.{item.kind}", str(item.number), href=f"#{self._anchor(item)}", title=hint)
 
-    def _chips(self, items: Sequence[Item], most: int = 30) -> Content:
-        return [*map(self._chip, items[:most]), f" and {len(items) - most:,} more" if len(items) > most else None]
+    def _chips(self, items: Sequence[Item]) -> Content:
+        rest = len(items) - _MOST_CHIPS
+        return [*map(self._chip, items[:_MOST_CHIPS]), f" and {rest:,} more" if rest > 0 else None]
 
     def _strays(self) -> Content:
         def card(stray: Stray) -> Markup:

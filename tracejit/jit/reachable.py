@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.errors import is_library
+from tracejit.errors import is_library, package_of
 from tracejit.frontend.capture.holders import UNREAD, read_slot
 from tracejit.frontend.capture.reach import holdings
 
@@ -20,10 +20,6 @@ _LEAVES = frozenset((type(None), bool, int, float, complex, str, bytes, np.ufunc
 @functools.lru_cache(maxsize=1024)
 def _is_installed(package: str) -> bool:
     return is_library(package) or "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "")
-
-
-def package_of(module_name: Any) -> str:
-    return module_name.partition(".")[0] if type(module_name) is str else ""
 
 
 class ReachableObjects:

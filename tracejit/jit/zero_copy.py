@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from tracejit import foreign, tree
-from tracejit.errors import is_library, user_source
-from tracejit.jit.reachable import ReachableObjects, package_of, tuple_like
+from tracejit.errors import is_library, package_of, user_source
+from tracejit.jit.reachable import ReachableObjects, tuple_like
 from tracejit.runtime.devices import may_have_gpu_arrays
 
 _COMMON = frozenset((np.ndarray, dict, list, tuple, types.FunctionType, types.ModuleType))

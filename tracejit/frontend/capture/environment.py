@@ -39,6 +39,7 @@ from tracejit.frontend.capture.snapshots import StateSnapshot
 from tracejit.frontend.capture.sparse import CapturedMatrix, MadeMatrix, MatrixSource
 from tracejit.frontend.capture.swapped import Swapped
 from tracejit.frontend.core import error_state
+from tracejit.frontend.core.guard_function import VALUE_CHANGES
 from tracejit.frontend.core.mentions import DELETING
 from tracejit.frontend.core.numbers import Number, is_number_type
 from tracejit.frontend.core.poison import Poison, untraceable
@@ -368,7 +369,7 @@ class Environment:
         guard_function = self.guard_function
         same = f"type({name}) is {guard_function.constant(type(real))} and {name} == {guard_function.constant(real)}"
         same = f"{name} is {real}" if real is None or type(real) is bool else same
-        guard_function.require(same, "the value of {} changes")
+        guard_function.require(same, VALUE_CHANGES)
         return real
 
     def _immutable(self, real: Any, name: str, label: str) -> Any:
@@ -536,7 +537,7 @@ class Environment:
         if kind in _BY_REPRESENTATION or (is_constant(real) and kind not in (frozenset, np.void)):
             if kind is Decimal:
                 libraries.watch_decimals(self)
-            guard_function.require(f"repr({name}) == {repr(real)!r}", "the value of {} changes")
+            guard_function.require(f"repr({name}) == {repr(real)!r}", VALUE_CHANGES)
             return real
         if kind is slice:
             return slice(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+from tracejit.frontend.core.guard_function import FIXED_PART_CHANGES, LAYOUT_CHANGES
 from tracejit.frontend.core.overlap import strides_of
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.records import refuse_strides, spaced
@@ -14,9 +15,6 @@ from tracejit.ir.sizes import Size, value_of
 
 if TYPE_CHECKING:
     from tracejit.frontend.capture.environment import Environment
-
-_REASON = "the shape, dtype or layout of {} changes"
-_FIXED = "the dtype, the layout or a constant extent of {} changes"
 
 
 def require_layout(environment: Environment, real: Any, name: str) -> None:
@@ -30,7 +28,8 @@ def _require(environment: Environment, real: Any, name: str, shape: Shape, other
     is_vector = len(shape) == 1 and others[0].startswith(f"{name}.strides ==")
     extents = f"len({name}) == {shape[0]}" if is_vector else f"{name}.shape == {shape}"
     conditions = [extents, f"({name}.dtype is {dtype} or {name}.dtype == {dtype})", *others]
-    environment.guard_function.require(" and ".join(conditions), _FIXED if Size in map(type, shape) else _REASON)
+    reason = FIXED_PART_CHANGES if Size in map(type, shape) else LAYOUT_CHANGES
+    environment.guard_function.require(" and ".join(conditions), reason)
 
 
 def is_packed(real: Any) -> bool:
@@ -117,7 +116,7 @@ def capture_layout(environment: Environment, real: Any, name: str, label: str) -
         _require(environment, real, name, shape, [f"{name}.strides[{axis}] == {in_bytes[axis]}" for axis in moving])
         when_read = partial(environment.trace.mentions.when, ["strides"])
         if tuple(map(value_of, strides)) == actual:
-            when_read(partial(environment.guard_function.require, exact, _REASON))
+            when_read(partial(environment.guard_function.require, exact, LAYOUT_CHANGES))
         else:
             when_read(partial(refuse, "the `strides` of an array whose shape changes cannot be compiled."))
     return shape, tuple(strides)

@@ -46,9 +46,9 @@ if TYPE_CHECKING:
     from tracejit.frontend.capture.environment import Environment
 
 _MESSAGE = (
-    "this use of a sparse matrix cannot be compiled. It can be multiplied, solved with, converted, and passed to "
-    "nn.sparse_conv. To differentiate its values, build it from them in the function, or pass them there as `values=`. "
-    "Do anything else outside the function."
+    "this use of a sparse matrix cannot be compiled. It can be added, multiplied, indexed, solved with, converted, and "
+    "passed to nn.sparse_conv. To differentiate its values, build it from them in the function, or pass them there as "
+    "`values=`."
 )
 _METHODS = frozenset(
     "asformat astype conj conjugate copy diagonal max mean min multiply power sum toarray tobsr tocoo tocsc tocsr "

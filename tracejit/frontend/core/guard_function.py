@@ -13,6 +13,10 @@ from collections.abc import Callable
 from typing import Any
 
 MISS = object()
+# The reasons for guards that `explain` lists. Each completes "It is traced again if", with a label in its gap.
+VALUE_CHANGES = "the value of {} changes"
+LAYOUT_CHANGES = "the shape, dtype or layout of {} changes"
+FIXED_PART_CHANGES = "the dtype, the layout or a constant extent of {} changes"
 _MOST_COMPARED = 6  # objects; up to here comparing each pair is quicker than a set
 _NAME = re.compile(r"\b[vcnm]\d+\b")
 _FIRST_GUARD = 3  # its line in the compiled function

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -29,5 +30,26 @@ class Registry(dict[Any, Callable[..., Any]]):
             self.update(dict.fromkeys(keys, function))
             self.creators.update(keys if creates else ())
             return function
+
+        return register
+
+    def wrapping(
+        self, ordinary: Registry, applies: Callable[[tuple], bool], *keys: Any
+    ) -> Callable[[Callable[..., Any]], None]:
+        """Return a decorator that extends what `ordinary` has under each key, and files the result here.
+
+        The calls for which applies(args) holds go to wrapper(function, *args, **kwargs), and the rest to the function.
+        """
+
+        def extended(wrapper: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(function)
+            def implementation(*args: Any, **kwargs: Any) -> Any:
+                return wrapper(function, *args, **kwargs) if applies(args) else function(*args, **kwargs)
+
+            return implementation
+
+        def register(wrapper: Callable[..., Any]) -> None:
+            for key in keys:
+                self(key, creates=key in ordinary.creators)(extended(wrapper, ordinary[key]))
 
         return register

@@ -15,7 +15,7 @@ from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import attempt, call_library
 from tracejit.frontend.effects.draws import CapturedGenerator, captured, draw
 from tracejit.frontend.library.generators import global_generator
-from tracejit.frontend.numpy_api import densities
+from tracejit.frontend.numpy_api.stats import densities
 from tracejit.frontend.operands import traced_within
 
 _OF_A_POINT = frozenset("pdf logpdf pmf logpmf cdf logcdf sf logsf ppf isf".split())

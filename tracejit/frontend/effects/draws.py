@@ -1,15 +1,9 @@
-"""Random draws, as library steps on the user's own generators.
-
-A token passes from each draw to the next, which keeps them in order and alive. Its upper half names the call's
-`Streams`, where a step finds its generator, and its lower half counts the draws so far.
-"""
+"""Random draws, as library steps on the user's own generators. A token orders them, as `streams` explains."""
 
 from __future__ import annotations
 
 import copy
-import itertools
 import random
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,26 +11,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.errors import Source
 from tracejit.frontend.core.effect import Effect
 from tracejit.frontend.core.extents import as_shape
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.numbers import Number, size_of, with_numbers
 from tracejit.frontend.core.overlap import strides_of
-from tracejit.frontend.core.regions import Region, rebind
+from tracejit.frontend.core.regions import rebind
 from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refuse, refuse_opaque, run_operation
 from tracejit.frontend.core.tracer import Storage, Tracer
 from tracejit.frontend.dispatch import call_now
 from tracejit.frontend.effects.batches import SIZE_POSITIONS, batch_draws
+from tracejit.frontend.effects.streams import DrawStep, MakeStep, Streams, TracedStreams
 from tracejit.frontend.library import locks
-from tracejit.frontend.library.generators import (
-    checkpoint,
-    entropy,
-    global_generator,
-    set_state,
-    state_of,
-    take_back_too,
-)
+from tracejit.frontend.library.generators import checkpoint, entropy, global_generator, take_back_too
 from tracejit.frontend.library.patterns import is_plain
 from tracejit.frontend.library.steps import TOKEN, call_step
 from tracejit.frontend.operands import as_array, python_type, supported, traced_within
@@ -53,73 +40,13 @@ _PICK = frozenset(("choice", "choices", "sample"))
 _ON_STATE = frozenset(("seed", "get_state", "set_state"))
 _ADVICE = "Do that outside the function, and pass in the generator or its numbers."
 
-_open: weakref.WeakValueDictionary[int, Streams] = weakref.WeakValueDictionary()
-_serials = itertools.count()
-
-
-class Streams:
-    """The generators of one call, by number. The guard function holds it for as long as the program runs."""
-
-    def __init__(self, generators: dict[int, Any]) -> None:
-        serial = next(_serials) % 2**31
-        self.generators, self.token, _open[serial] = generators, np.array(serial << 32), self
-
-    def generator_for(self, number: int, token: int) -> Any:
-        return self.generators[number]
-
-    def keep(self, number: int, token: int, generator: Any) -> None:
-        self.generators[number] = generator
-
-
-class _TracedStreams(Streams):
-    """Copies to draw from while tracing, where a step or a loop may be run again and must then give the same numbers.
-
-    Only the draw that comes next moves `generators` on. Any other is made from a copy of a saved state.
-    """
-
-    def __init__(self) -> None:
-        super().__init__({})
-        self.name, self.expressions = "", {}  # type: ignore[var-annotated]
-        self.copies: dict[int, Any] = {}  # deepcopy's, so that generators that share their bits still do
-        self.spares: dict[int, Any] = {}  # likewise, for the guard function's own copies
-        self.numbers: dict[str, int] = {}  # by name: two that are one generator now may be two on the next call
-        self.folded_draws = self.folded_bytes = 0
-        self.early_draws: list[tuple[Source, ArrayType]] = []  # made by the guard function, before the program
-        self.early_bytes = 0
-        self.sampler: Region | None = None  # while it is open, draws only give samples for its body
-        self._next, self._states = int(self.token), dict[int, dict[int, Any]]()
-        self._replayed: dict[int, Any] = {}  # deepcopy's
-
-    def save(self, number: int, token: int) -> None:
-        """Save a generator's state, for the step or loop that takes `token`."""
-        if token == self._next:
-            self._states.setdefault(token, {})[number] = state_of(self.generators[number])
-
-    def _is_next(self, token: int) -> bool:
-        is_next = token == self._next and not (self.sampler and self.sampler.is_open)
-        self._next += is_next
-        return is_next
-
-    def generator_for(self, number: int, token: int) -> Any:
-        if self._is_next(token):
-            return self.generators[number]
-        if token in self._states:
-            self._replayed = {}
-            for each, state in self._states[token].items():
-                set_state(copy.deepcopy(self.generators[each], self._replayed), state)
-        return copy.deepcopy(self.generators[number], self._replayed)
-
-    def keep(self, number: int, token: int, generator: Any) -> None:
-        if self._is_next(token):
-            self.generators[number] = generator
-
 
 class Draws(Effect):
     """The effect of drawing random numbers. A call that fails a test rewinds its generators."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.streams = _TracedStreams()
+        self.streams = TracedStreams()
         self.generators: list[str] = []  # the guard function's expression for each of the user's
         self.storage: Storage | None = None  # of the token, which rolled loops carry as they do an array
         self._first: Value | None = None
@@ -185,7 +112,7 @@ def _draws() -> Draws:
     return current_trace().effect(Draws)
 
 
-def _streams() -> _TracedStreams:
+def _streams() -> TracedStreams:
     return _draws().streams
 
 
@@ -195,34 +122,6 @@ def _token() -> Any:
     listed = ", ".join(f"{number}: {expression}" for number, expression in streams.expressions.items())
     trace.late_inputs[streams.name] = f"{trace.guard_function.constant(Streams)}({{{listed}}})"
     return Tracer.holding(_draws().next_token())
-
-
-@dataclass(frozen=True)
-class _Draw:
-    number: int
-    method: Callable[..., Any]
-
-    def __call__(self, token: np.ndarray, /, *args: Any, **kwargs: Any) -> Any:
-        position = int(token)
-        return self.method(_open[position >> 32].generator_for(self.number, position), *args, **kwargs)
-
-
-@dataclass(frozen=True)
-class _Make:
-    number: int
-    make: Callable[..., Any]
-    kind: type
-
-    def __call__(self, token: np.ndarray, /, *args: Any) -> None:
-        position = int(token)
-        try:
-            generator = self.make(*args)
-        except Exception:
-            # The call is abandoned, but not before its later steps have run.
-            spare = np.random.default_rng() if self.kind is np.random.Generator else self.kind()
-            _open[position >> 32].keep(self.number, position, spare)
-            raise
-        _open[position >> 32].keep(self.number, position, generator)
 
 
 class CapturedGenerator(Facade):
@@ -279,7 +178,7 @@ def _number_of(generator: CapturedGenerator) -> int:
 def _make_on_each_call(generator: CapturedGenerator, make: Callable[..., Any], *args: Any) -> int:
     current_trace().require_no_region("making a random generator")
     number = generator._number = len(_streams().generators)
-    name, step = generator._kind.__name__, _Make(number, make, generator._kind)
+    name, step = generator._kind.__name__, MakeStep(number, make, generator._kind)
     call_step(name, step, (_token(), *args), {}, on_draw=_draws().advance, harmless=1, keeps_integers=True)
     return number
 
@@ -458,7 +357,7 @@ def make_draw(call: DrawCall) -> Any:
         is_sized = shape is not None and all(map(_is_argument_size, traced_within(args)))
         if (shape := shape if is_sized else symbolic_shape(name, args, kwargs)) is not None:
             return _draw_in_guard_function(generator, method, args, kwargs, shape)
-    step, token = _Draw(_number_of(generator), method), _token()
+    step, token = DrawStep(_number_of(generator), method), _token()
     _draws().save(step.number)
     return call_step(
         name, step, (token, *args), kwargs, on_draw=_draws().advance, harmless=harmless, keeps_integers=True

@@ -64,7 +64,7 @@ class CallStep:
 
     Its results are the outcome's leaves, the written operands, and if `checked` whether the outcome was this one.
 
-    If it `draws`, its first operand is a token, and the next token comes last. See `effects/draws.py`.
+    If it `draws`, its first operand is a token, and the next token comes last. See `effects/streams.py`.
     If it is `gated`, a last operand says whether the call's guards have held so far. After one has failed the
     operands are nonsense, on which a library may run for ever or exhaust the memory, so it is not called.
     """

@@ -26,7 +26,7 @@ from tracejit.frontend.library.patterns import (
 )
 from tracejit.ir.graph import DTYPES, ArrayType, Shape
 
-ADVICE = "Call it outside the function, or write it with operations that can be."
+ADVICE = "Call it outside the function, or write it with operations that compile."
 MOST_RESULTS = 256
 
 

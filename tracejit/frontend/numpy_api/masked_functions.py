@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,28 +66,7 @@ def _product(product: Callable[..., Any], a: Any, b: Any) -> Any:
     return product(a, b)
 
 
-def _wraps(*functions: Any) -> Callable[[Callable[..., Any]], None]:
-    """Return a decorator that extends a function to masked selections.
-
-    wrapper(ordinary, *args, **kwargs) takes the calls that have a selection among their arguments.
-    """
-
-    def install(wrapper: Callable[..., Any], ordinary: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(ordinary)
-        def implementation(*args: Any, **kwargs: Any) -> Any:
-            if any(map(is_selected, args)):
-                return wrapper(ordinary, *args, **kwargs)
-            return ordinary(*args, **kwargs)
-
-        return implementation
-
-    def register(wrapper: Callable[..., Any]) -> None:
-        for function in functions:
-            implements(function)(install(wrapper, _ORDINARY[function]))
-
-    return register
-
-
+_wraps = partial(implements.wrapping, _ORDINARY, lambda args: any(map(is_selected, args)))
 _wraps(np.dot)(_product)
 
 

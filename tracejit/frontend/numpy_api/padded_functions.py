@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,24 +38,7 @@ def _applies(operands: Sequence[Any]) -> bool:
     return any(map(is_padded, operands)) and not any(map(is_selected, operands))
 
 
-def _wraps(*functions: Any) -> Callable[[Callable[..., Any]], None]:
-    """Return a decorator that extends functions to arrays of varying length.
-
-    wrapper(ordinary, *args, **kwargs) takes the calls that have such an array among their positional arguments.
-    """
-
-    def install(wrapper: Callable[..., Any], ordinary: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(ordinary)
-        def implementation(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(ordinary, *args, **kwargs) if _applies(args) else ordinary(*args, **kwargs)
-
-        return implementation
-
-    def register(wrapper: Callable[..., Any]) -> None:
-        for function in functions:
-            implements(function, creates=function in _ORDINARY.creators)(install(wrapper, _ORDINARY[function]))
-
-    return register
+_wraps = partial(implements.wrapping, _ORDINARY, _applies)
 
 
 def _broadcast(operands: Sequence[Any], out: Any = None) -> tuple[list[Any], dict[int, Limit]]:

@@ -8,7 +8,6 @@ from tracejit.frontend.numpy_api import (
     complex_numbers,
     conversions,
     creation,
-    densities,
     einsum,
     joining,
     linear_algebra,
@@ -26,7 +25,6 @@ from tracejit.frontend.numpy_api import (
     special,
     statistics,
     step_derivatives,
-    summary_derivatives,
     ufuncs,
     windows,
 )
@@ -40,6 +38,7 @@ from tracejit.frontend.numpy_api.linalg import (
     spectra,
 )
 from tracejit.frontend.numpy_api.signals import cosine_transforms, image_filters, interpolation, resampling, time_series
+from tracejit.frontend.numpy_api.stats import densities, summaries
 
 FUNCTIONS = Registry(
     array_api.implements,
@@ -75,7 +74,7 @@ DERIVATIVES = Registry(
     resampling.derivative_of,
     time_series.derivative_of,
     special.derivative_of,
-    summary_derivatives.derivative_of,
+    summaries.derivative_of,
     densities.derivative_of,
     determinants.derivative_of,
     banded.derivative_of,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.frontend.numpy_api.families import Form, bounded, log_normal_mass, special
+from tracejit.frontend.numpy_api.stats.families import Form, bounded, log_normal_mass, special
 
 _gamma, _gammaln, _betaln, _psi, _poch, _entr = (
     partial(special, name) for name in ("gamma", "gammaln", "betaln", "psi", "poch", "entr")

@@ -13,9 +13,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.library.tangents import NoDerivative, require_options, require_real
 from tracejit.frontend.numpy_api.derivatives import by_composition, constant_option, gathered, held
-from tracejit.frontend.numpy_api.families import special
 from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.numpy_api.signals.linear_operators import on_axis
+from tracejit.frontend.numpy_api.stats.families import special
 from tracejit.frontend.operands import as_array, traced_within
 from tracejit.ir.graph import INT64
 

@@ -17,11 +17,11 @@ from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.library.tangents import NoDerivative, require_options
 from tracejit.frontend.numpy_api.derivatives import held, tangent_through, weighted
-from tracejit.frontend.numpy_api.families import CONTINUOUS, DISCRETE, StandardForm, special
 from tracejit.frontend.numpy_api.linalg.parts import mirrored
 from tracejit.frontend.numpy_api.linalg.systems import solved
 from tracejit.frontend.numpy_api.matrices import counting
-from tracejit.frontend.numpy_api.moments import MOMENTS, Moments
+from tracejit.frontend.numpy_api.stats.families import CONTINUOUS, DISCRETE, StandardForm, special
+from tracejit.frontend.numpy_api.stats.moments import MOMENTS, Moments
 from tracejit.frontend.operands import as_array
 
 derivative_of = Registry()

@@ -1,0 +1,1 @@
+"""The distributions and descriptive statistics of `scipy.stats`, and their derivatives."""
