@@ -20,7 +20,7 @@ from tracejit.codegen.cpu.nest import LoopNest
 from tracejit.codegen.cpu.nominal import nominal, nominal_volume, with_nominal_sizes
 from tracejit.codegen.cpu.prefetch import Prefetcher
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.cpu.tiling import ProductTiling, odd_multiple
+from tracejit.codegen.cpu.tiling import ProductTiling, is_symbolic, odd_multiple
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.expressions import TRUE, Access, Buffer, Expression, Read, Rewriter, Role, accesses, literal
 from tracejit.ir.graph import ArrayType
@@ -178,9 +178,9 @@ class Stager:
         is_wide = nominal(self.column.extent) >= _COLUMNS_WORTH_TRANSPOSING
         inward = {channel} if channel else set(self._depth.locals * is_wide)
         inner = {box.local for box in boxes if not inward.isdisjoint(box.inside.variables)}
-        beside = {
-            box.local for box in boxes if not channel and box.inside.variables.intersection(self._rows.locals[-1:])
-        }
+        # Rows of a symbolic extent are read more slowly side by side than after a transposition.
+        rows = [] if channel or is_symbolic(self._rows.locals) else self._rows.locals[-1:]
+        beside = {box.local for box in boxes if box.inside.variables.intersection(rows)}
         wanted = order if order[-1] in inner | beside else sorted(order, key=inner.__contains__)
         # A copy can transpose in registers only if its source has no masks. Otherwise that takes a second one.
         first = wanted if all(read.operands == (TRUE,) for read in accesses([self._left])) else order
