@@ -220,3 +220,10 @@ def test_a_refusal_names_the_option_or_dtype(function, words):
 def test_a_generalised_normal_that_is_normal_has_its_curvature_at_the_centre():
     with interpreting():
         assert hessian(lambda x: stats.gennorm.logpdf(x, 2.0))(0.0) == -2
+
+
+@pytest.mark.parametrize("x", [0.0, 3.0, -150.0, 250.0, 1e100, -1e100])
+def test_students_curvature_holds_far_out_in_the_tails(x):
+    expected = -5 * ((4 - x * x) / (4 + x * x)) / (4 + x * x)
+    with interpreting():
+        assert hessian(lambda x: stats.t.logpdf(x, 4.0))(x) == pytest.approx(expected, rel=1e-12, abs=0)

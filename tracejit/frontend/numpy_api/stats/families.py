@@ -103,7 +103,10 @@ def _from_zero(shapes: str, power: Form, rest: Form, **tails: Any) -> StandardFo
 
 def _student(z: Any, df: Any) -> Any:
     df = bounded(df)
-    return -_betaln(df / 2, 0.5) - np.log(df) / 2 - (df + 1) / 2 * np.log1p(z * z / df)
+    is_far = z * z > 1e4 * df  # where the second derivative would go on to square z * z, and overflow
+    near, far = np.where(is_far, 0, z), np.where(is_far, abs(z), 1)
+    spread = np.where(is_far, 2 * np.log(far) - np.log(df) + np.log1p(df / far / far), np.log1p(near * near / df))
+    return -_betaln(df / 2, 0.5) - np.log(df) / 2 - (df + 1) / 2 * spread
 
 
 def _fisher(z: Any, dfn: Any, dfd: Any) -> Any:
