@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import itertools
 import linecache
 import os
 import sys
@@ -200,6 +201,12 @@ def frames_of(error: BaseException) -> Iterator[tuple[FrameType, int]]:
     while step is not None:
         yield step.tb_frame, step.tb_lasti
         step = step.tb_next
+
+
+def frames_within(outer: FrameType | None, innermost: FrameType) -> list[FrameType]:
+    """Return the frames from `innermost` outwards, up to the one that `outer` has called."""
+    stack = (frame for frame, _ in traceback.walk_stack(innermost))
+    return [*itertools.takewhile(lambda frame: frame is not outer, stack)]
 
 
 def error_source(error: BaseException) -> Source:

@@ -196,11 +196,7 @@ class SplitFunction:
 
     def __init__(self, function: FunctionType, splitter: Splitter) -> None:
         syntax = FunctionSyntax(function.__code__)
-        self.division, self.splitter, self.entering = (
-            Division(syntax, function.__globals__),
-            splitter,
-            splitter.entering,
-        )
+        self.division, self.splitter = Division(syntax, function.__globals__), splitter
         self.runners = _Runners(self)
         self.is_plain = False  # there are only steps left, so the function itself will do
         self._binder, self._whole = syntax.binder(), self.runners[self.division.whole]

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context, ContextVar
 from types import FrameType
@@ -13,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
-from tracejit.errors import Source, TraceError, is_user_file, user_source
+from tracejit.errors import Source, TraceError, frames_within, is_user_file, user_source
 from tracejit.frontend.core import error_state
 from tracejit.frontend.core.effect import Effect
 from tracejit.frontend.core.guard_function import GuardFunction
@@ -331,8 +329,7 @@ def refuse(message: str, source: Source | None = None, *, is_opaque: bool = Fals
 
 def _traced_frames(trace: Trace) -> list[FrameType]:
     """Return the frames from the traced function down to that of the caller's caller."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))  # which the list does not keep in a cycle
-    return [*itertools.takewhile(lambda frame: frame is not trace.first_frame, frames)][::-1]
+    return frames_within(trace.first_frame, sys._getframe(2))[::-1]  # the caller's own would keep the list in a cycle
 
 
 def _leave_handlers(trace: Trace) -> NoReturn:

@@ -170,7 +170,7 @@ class Division:
         self._noted(step, expression or statements[position], reason)
         for call in _calls_at([x for x in spans[:entered] if x.file == file], expression or step):
             self._enters_calls = True
-            [entering] = parsed("split_.entering(callee)", call)
+            [entering] = parsed("split_.splitter.entering(callee)", call)
             entering.value.args, call.func = [call.func], entering.value
         rest = [*after, *statements[position + 1 :]]
         middle = len(rest) // 2 if len(rest) * piece.depth > _MOST_REPEATS else 0

@@ -6,18 +6,16 @@ SciPy's and NumPy's classes. Where that fails, the call is traced again with the
 
 from __future__ import annotations
 
-import itertools
-import traceback
 from collections.abc import Callable
 from types import FrameType, FunctionType
 from typing import Any
 
-from tracejit.errors import frames_of, is_foreign, is_user_file
+from tracejit.errors import frames_of, frames_within, is_foreign, is_user_file, package_of
 from tracejit.frontend.core import special_methods
 
 
 def _package_of(frame: FrameType) -> str:
-    return str(dict.get(frame.f_globals, "__name__")).partition(".")[0]
+    return package_of(dict.get(frame.f_globals, "__name__"))
 
 
 def library_frames(innermost: FrameType, first: FrameType | None) -> list[FrameType]:
@@ -25,8 +23,7 @@ def library_frames(innermost: FrameType, first: FrameType | None) -> list[FrameT
 
     If that function is itself installed, its package counts as the user's.
     """
-    stack = (frame for frame, _ in traceback.walk_stack(innermost))
-    frames = [*itertools.takewhile(lambda frame: frame is not first, stack)]
+    frames = frames_within(first, innermost)
     traced = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]
     own = [frame for frame in traced if not is_foreign(frame.f_code.co_filename, traced[-1].f_code.co_filename)]
     return frames[: frames.index(own[0])][::-1] if own else []
@@ -48,7 +45,7 @@ def numeric_class(frames: list[FrameType]) -> type | None:
         return None
     owner: Any = frame.f_locals.get(frame.f_code.co_varnames[0])
     kind = owner if issubclass(type(owner), type) else type(owner)
-    return kind if kind.__module__.partition(".")[0] == _package_of(frame) else None
+    return kind if package_of(kind.__module__) == _package_of(frame) else None
 
 
 def is_in_scipy(frames: list[FrameType]) -> bool:
@@ -60,4 +57,4 @@ def packages_of(real: Any) -> set[str]:
     """Return the packages that define a function, or the class that something is or has."""
     kind = real if issubclass(type(real), type) else type(real)
     modules = [real.__globals__.get("__name__")] if type(real) is FunctionType else []
-    return {str(module).partition(".")[0] for module in modules or [base.__module__ for base in kind.__mro__]}
+    return {package_of(module) for module in modules or [base.__module__ for base in kind.__mro__]}
